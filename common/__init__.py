@@ -1,0 +1,1 @@
+"""What the controller, the gateway and the workers share."""

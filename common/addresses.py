@@ -1,0 +1,30 @@
+"""Host names and URLs."""
+
+import ipaddress
+from urllib.parse import urlsplit
+
+from common.errors import SetupError
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def http_url(host: str, port: int, *, secure: bool) -> str:
+    return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
+
+
+def controller_url(address: str) -> str:
+    """An address as people type it, as a URL with a scheme and no trailing slash."""
+    try:
+        url = urlsplit(address if "://" in address else f"http://{address}")
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        usable = usable and url.username is None and not url.query and not url.fragment
+    except ValueError:
+        usable = False
+    if not usable:
+        raise SetupError(f"{address!r} is not a controller's address. Give a URL such as http://host:8000.")
+    return url.geturl().rstrip("/")

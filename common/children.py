@@ -1,0 +1,107 @@
+"""Child processes that cannot outlive their parent.
+
+The two share a socket. The parent sends the child's settings over it, so that no secret shows in the list
+of processes; the child says when it is ready; and the child exits when it closes, however the parent ended.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass
+from typing import NoReturn
+
+from common.errors import SetupError
+from common.logs import start_logging
+
+# A child's main function takes its settings, and a function to call when it is ready.
+ChildMain = Callable[[bytes, Callable[[], None]], None]
+
+_READY = b"ready\n"
+_EXIT_SECONDS = 3
+
+
+@dataclass
+class Child:
+    process: asyncio.subprocess.Process
+    _reader: asyncio.StreamReader
+
+    async def became_ready(self) -> bool:
+        """False if it ended first. Raises the `SetupError` that it ended with."""
+        try:
+            line = await self._reader.readline()
+        except ConnectionError:
+            return False
+        if line and line != _READY:
+            raise SetupError(line.decode(errors="replace").strip())
+        return line == _READY
+
+
+@contextlib.asynccontextmanager
+async def child_process(main: str, settings: bytes) -> AsyncIterator[Child]:
+    """Runs `main`, a `ChildMain` named as `module:function`, until the block ends."""
+    ours, theirs = socket.socketpair()
+    reader, writer = await asyncio.open_connection(sock=ours)
+    with contextlib.closing(writer):
+        with theirs:
+            # -P keeps the working folder off the import path: it may hold a `common` of the user's own.
+            command = [sys.executable, "-P", "-m", __name__, main, str(theirs.fileno())]
+            process = await asyncio.create_subprocess_exec(
+                *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        try:
+            writer.write(len(settings).to_bytes(4) + settings)
+            yield Child(process, reader)
+        finally:
+            writer.close()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
+            if process.returncode is None:
+                process.kill()
+                await process.wait()
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+
+
+def _exit(status: int) -> NoReturn:
+    # At once: an orderly exit would wait for threads that are loading or computing.
+    os._exit(status)
+
+
+def _run_as_child(main: str, descriptor: int) -> NoReturn:
+    start_logging()
+    parent = socket.socket(fileno=descriptor)
+    parent.setblocking(True)
+    parent.set_inheritable(False)
+    incoming = parent.makefile("rb")
+    if not (settings := incoming.read(int.from_bytes(incoming.read(4)))):
+        _exit(0)
+
+    def exit_with_parent() -> None:
+        with contextlib.suppress(OSError):
+            incoming.read()
+        _exit(0)
+
+    threading.Thread(target=exit_with_parent, daemon=True).start()
+    try:
+        run: ChildMain = pkgutil.resolve_name(main)
+        run(settings, lambda: parent.sendall(_READY))
+    except SetupError as error:
+        parent.sendall(" ".join(str(error).splitlines()).encode(errors="replace")[:4000] + b"\n")
+        _exit(1)
+    except BaseException:
+        logging.getLogger("common.children").exception("The process failed.")
+        _exit(1)
+    _exit(0)
+
+
+if __name__ == "__main__":
+    _run_as_child(sys.argv[1], int(sys.argv[2]))

@@ -1,0 +1,50 @@
+"""The errors that users see. Each message names the cause and the remedy."""
+
+from typing import Self
+
+from msgspec import Struct
+
+
+class MusterError(Exception):
+    """The message is the whole story: it is shown without a traceback."""
+
+
+class SetupError(MusterError):
+    """A command cannot run as it was given, and trying again would not help."""
+
+
+class Problem(Struct, frozen=True):
+    """Why a request was refused or failed, in no particular API dialect."""
+
+    status: int
+    code: str
+    message: str
+    param: str | None = None
+
+
+class RequestError(MusterError):
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem.message)
+        self.problem = problem
+
+    @classmethod
+    def invalid(cls, param: str | None, message: str, code: str = "invalid_value") -> Self:
+        return cls(Problem(400, code, message, param))
+
+    @classmethod
+    def unsupported(cls, param: str, feature: str | None = None) -> Self:
+        message = f"No worker of this model supports {feature or f'`{param}`'}. Send the request without it."
+        return cls.invalid(param, message, "unsupported_parameter")
+
+
+CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to quote in a message of ours."""
+    return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__).strip()
+
+
+def excerpt(text: str, length: int = 80) -> str:
+    """A caller's text, quoted and short enough for a message."""
+    return repr(text if len(text) <= length else text[:length] + "…")

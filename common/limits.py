@@ -1,0 +1,13 @@
+"""The bounds that keep one caller, or one machine, from harming the rest."""
+
+BODY_BYTES = 32 << 20
+JSON_DEPTH = 64
+CHOICES = 16
+STOP_STRINGS = 64
+SEQUENCES = 2048  # prompts times choices, in one request
+QUEUE_BYTES = 256 << 20
+
+STALL_SECONDS = 60.0  # for an upload or a reader that makes no progress
+KEEP_ALIVE_SECONDS = 15.0  # the longest that a stream stays silent
+HEARTBEAT_SECONDS = 1.0
+SILENCE_SECONDS = 4.0  # after which each end of a link gives up the other

@@ -1,0 +1,73 @@
+"""What travels on the links. A field added here needs a default, so that older peers still understand it."""
+
+from msgspec import Struct
+
+from common.errors import Problem
+from common.generation import Delta, Progress, Request
+from common.status import WorkerStatus
+
+PROTOCOL_VERSION = 1
+
+CONTROLLER_PATH = "/link/controller"
+GATEWAY_PATH = "/link/gateway"
+
+# Sent when a worker dials, so that a refusal needs no message that both versions can read.
+PROTOCOL_HEADER = "x-muster-protocol"
+NAME_HEADER = "x-muster-worker"
+INSTANCE_HEADER = "x-muster-instance"  # tells a worker that is back from another with the same name
+
+
+class Directory(Struct, frozen=True, tag=True):
+    """The controller's heartbeat: the gateways to dial, as URLs relative to the controller's own."""
+
+    gateways: list[str]
+
+
+class Heartbeat(Struct, frozen=True, tag=True):
+    """A gateway's."""
+
+
+class Ticket(Struct, frozen=True, array_like=True):
+    """One attempt at one request. Whatever arrives for an earlier attempt is stale."""
+
+    request_id: str
+    attempt: int
+
+
+class Submit(Struct, frozen=True, tag=True):
+    ticket: Ticket
+    request: Request
+    progress: list[Progress]  # for each choice
+
+
+class Cancel(Struct, frozen=True, tag=True):
+    ticket: Ticket
+
+
+class Accepted(Struct, frozen=True, tag=True):
+    ticket: Ticket
+    # Prompts as ids and every default filled in: templates can read the clock, and workers' defaults differ.
+    # None if the request was so already.
+    resolved: Request | None
+
+
+class Busy(Struct, frozen=True, tag=True):
+    ticket: Ticket
+
+
+class Failed(Struct, frozen=True, tag=True):
+    ticket: Ticket
+    problem: Problem
+
+
+class SlotFree(Struct, frozen=True, tag=True):
+    """For a gateway that was told `Busy`."""
+
+
+class Output(Struct, frozen=True, tag=True):
+    """One engine step's deltas for every request, each with its choice's index."""
+
+    deltas: list[tuple[Ticket, int, Delta]]
+
+
+LinkMessage = WorkerStatus | Directory | Heartbeat | Submit | Cancel | Accepted | Busy | Failed | SlotFree | Output

@@ -1,0 +1,74 @@
+"""The secrets in the state folder: made on first use, readable by their owner alone."""
+
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+from common.errors import SetupError
+
+JOIN_TOKEN = "join-token"
+ADMIN_KEY = "admin-key"
+API_KEY = "api-key"
+
+_FORMAT_VERSION = "1"
+
+
+def default_state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "muster"
+
+
+class SecretStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def find(self, name: str) -> str | None:
+        if (version := self._read("format")) not in (None, _FORMAT_VERSION):
+            raise SetupError(
+                f"The state folder {self.folder} has format {version}, and this Muster reads {_FORMAT_VERSION}. "
+                "Upgrade Muster, or choose another folder with --state-dir."
+            )
+        return self._read(name)
+
+    def find_or_create(self, name: str) -> str:
+        if (found := self.find(name)) is not None:
+            return found
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._create("format", _FORMAT_VERSION)
+            self._create(name, f"muster-{secrets.token_hex(20)}")
+        except OSError as error:
+            raise self._unusable(error) from None
+        return self.find_or_create(name)
+
+    def _read(self, name: str) -> str | None:
+        try:
+            content = (self.folder / name).read_text(errors="replace").strip()
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise self._unusable(error) from None
+        if not is_usable_secret(content):
+            raise SetupError(f"{self.folder / name} is empty or damaged. Delete it, and a new one is made.")
+        return content
+
+    def _create(self, name: str, content: str) -> None:
+        """The file appears whole or not at all, and one that another process made first is kept."""
+        with tempfile.NamedTemporaryFile("w", dir=self.folder) as draft:  # mode 0600
+            draft.write(content + "\n")
+            draft.flush()
+            os.fsync(draft.fileno())
+            try:
+                os.link(draft.name, self.folder / name)
+            except FileExistsError:
+                (self.folder / name).stat()  # raises for a dangling symbolic link
+
+    def _unusable(self, error: OSError) -> SetupError:
+        return SetupError(
+            f"Cannot use the state folder {self.folder}: {error.strerror}. Choose another with --state-dir."
+        )
+
+
+def is_usable_secret(secret: str) -> bool:
+    """Whether it can travel in a header."""
+    return bool(secret) and secret.isascii() and secret.isprintable() and secret == secret.strip()

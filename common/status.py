@@ -1,0 +1,40 @@
+"""What a worker says of itself."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+State = Literal["loading", "ready"]
+
+
+class Capabilities(Struct, frozen=True, kw_only=True):
+    """Known once the model has loaded."""
+
+    context_length: int  # prompt and reply together
+    max_total_tokens: int | None = None  # that the cache holds, over all requests
+    # A reply may move between workers that agree on both of these. Without a vocabulary it cannot resume.
+    vocabulary: str | None = None
+    weights_version: str = "0"
+
+
+class Activity(Struct, frozen=True, kw_only=True):
+    """What the backend is doing, for one that can tell."""
+
+    steps: int = 0
+    prefill_tokens_per_s: float | None = None
+    decode_tokens_per_s: float | None = None  # as one stream sees it
+    used_tokens: int = 0  # of the cache, by running requests
+    preemptions: int = 0
+
+
+class WorkerStatus(Struct, frozen=True, kw_only=True, tag=True):
+    """A worker's heartbeat. It is the whole state, so a new link needs nothing from an old one."""
+
+    name: str
+    backend: str
+    models: tuple[str, ...]
+    state: State
+    running: int
+    limit: int
+    capabilities: Capabilities | None = None
+    activity: Activity = Activity()

@@ -1,0 +1,101 @@
+"""What the controller's and the gateway's routes share: secrets in headers, errors, and workers' links."""
+
+import hmac
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+from fastapi import FastAPI, Request, Response, WebSocket, WebSocketDisconnect
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+
+from common.errors import Problem, RequestError, excerpt
+from common.link import Link, LinkLostError
+from common.messages import PROTOCOL_HEADER, PROTOCOL_VERSION
+
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_RETRY_AFTER_SECONDS = 2
+
+
+def new_app() -> FastAPI:
+    """An application whose every refusal has the same shape."""
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+
+    @app.exception_handler(RequestError)
+    async def refuse(_: Request, error: RequestError) -> Response:
+        return error_response(error.problem)
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        route = excerpt(f"{request.method} {request.scope['path']}")
+        message = f"There is no route {route}. The OpenAI API is under /v1, such as POST /v1/chat/completions."
+        response = error_response(Problem(error.status_code, "unknown_route", message))
+        response.headers.update(error.headers or {})
+        return response
+
+    return app
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, media_type="application/json")
+
+
+def error_body(problem: Problem) -> dict[str, Any]:
+    kind = _ERROR_TYPES.get(problem.status, "server_error" if problem.status >= 500 else "invalid_request_error")
+    return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
+
+
+def error_response(problem: Problem) -> Response:
+    response = json_response(error_body(problem), problem.status)
+    if problem.status in (429, 503):
+        response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
+    elif problem.status == 401:
+        response.headers["www-authenticate"] = "Bearer"
+    elif problem.status == 408:
+        response.headers["connection"] = "close"
+    return response
+
+
+def bears(headers: Headers, secrets: Iterable[str]) -> bool:
+    """Whether the Authorization header holds one of `secrets`."""
+    scheme, _, given = headers.get("authorization", "").partition(" ")
+    offered = given.strip().encode("latin-1")
+    return scheme.lower() == "bearer" and any(hmac.compare_digest(offered, secret.encode()) for secret in secrets)
+
+
+def check_worker(headers: Headers, join_token: str) -> None:
+    """Raises `RequestError` unless the worker that dialled may join."""
+    if not bears(headers, [join_token]):
+        message = "The join token is wrong or missing. Pass --join-token with the one that the controller prints."
+        raise RequestError(Problem(401, "invalid_join_token", message))
+    stated = headers.get(PROTOCOL_HEADER, "")
+    version = int(stated) if stated.isdecimal() and len(stated) < 10 else -1
+    if not PROTOCOL_VERSION - 1 <= version <= PROTOCOL_VERSION:
+        older = "controller" if version > PROTOCOL_VERSION else "worker"
+        message = (
+            f"The worker speaks protocol {version} and the controller {PROTOCOL_VERSION}. "
+            f"Upgrade Muster on the {older}."
+        )
+        raise RequestError(Problem(426, "protocol_mismatch", message))
+
+
+async def accept_link(websocket: WebSocket) -> Link:
+    await websocket.accept()
+    return Link(_AcceptedSocket(websocket))
+
+
+class _AcceptedSocket:
+    def __init__(self, websocket: WebSocket) -> None:
+        self._websocket = websocket
+
+    async def send(self, frame: bytes) -> None:
+        try:
+            await self._websocket.send_bytes(frame)
+        except (WebSocketDisconnect, RuntimeError):  # the latter when the reader saw it close first
+            raise LinkLostError("the connection closed") from None
+
+    async def receive(self) -> bytes:
+        frame: bytes | None = (await self._websocket.receive()).get("bytes")
+        if frame is None:
+            raise LinkLostError("the connection closed")
+        return frame
