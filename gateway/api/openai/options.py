@@ -1,0 +1,93 @@
+"""The fields that chat and text completions share. Null means absent, and unknown fields are ignored."""
+
+import re
+import secrets
+from typing import Annotated, overload
+
+from msgspec import Meta, Struct
+
+from common import limits
+from common.errors import RequestError, excerpt
+from common.generation import Prompt, Request, Sampling
+from gateway.api.openai.unsupported import Unsupported
+
+LARGEST_INTEGER = 2**31 - 1
+
+Number = int | float  # for whole numbers, which some clients write as 1.0
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Options(Unsupported, kw_only=True):
+    model: str
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Number | None = None
+    max_tokens: Number | None = None
+    max_completion_tokens: Number | None = None
+    seed: Number | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Number | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    stop: str | Annotated[list[str], Meta(max_length=limits.STOP_STRINGS)] | None = None
+    stop_token_ids: list[Number] | None = None
+    ignore_eos: bool | None = None
+
+    def request(self, request_id: str, prompts: list[Prompt], default_max_tokens: int | None) -> Request:
+        self.refuse_unsupported()
+        n = whole("n", self.n, 1, limits.CHOICES) or 1
+        if len(prompts) * n > limits.SEQUENCES:
+            message = f"`prompt` times `n` is over the limit of {limits.SEQUENCES} choices. Split the request."
+            raise RequestError.invalid("prompt", message)
+        return Request(request_id, self.model, prompts, self._sampling(default_max_tokens), n)
+
+    def _sampling(self, default_max_tokens: int | None) -> Sampling:
+        seed = whole("seed", self.seed, -(2**63), 2**64 - 1)
+        top_k = whole("top_k", self.top_k, -1)
+        older_length = whole("max_tokens", self.max_tokens, 1)
+        length = whole("max_completion_tokens", self.max_completion_tokens, 1) or older_length or default_max_tokens
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        stop_ids = {whole("stop_token_ids", id, 0, LARGEST_INTEGER) for id in set(self.stop_token_ids or ())}
+        return Sampling(
+            seed=secrets.randbits(64) if seed is None else seed % 2**64,
+            max_tokens=length and min(length, LARGEST_INTEGER),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=top_k and min(max(top_k, 0), LARGEST_INTEGER),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
+            presence_penalty=self.presence_penalty or 0.0,
+            frequency_penalty=self.frequency_penalty or 0.0,
+            logit_bias={_token_id(key): bias for key, bias in (self.logit_bias or {}).items()},
+            stop=tuple(stop for stop in stops if stop),
+            stop_token_ids=tuple(sorted(stop_ids)),
+            ignore_eos=bool(self.ignore_eos),
+        )
+
+
+@overload
+def whole(name: str, value: Number, lowest: int, highest: int | None = None) -> int: ...
+@overload
+def whole(name: str, value: None, lowest: int, highest: int | None = None) -> None: ...
+def whole(name: str, value: Number | None, lowest: int, highest: int | None = None) -> int | None:
+    if value is None:
+        return None
+    if value % 1 or value < lowest or (highest is not None and value > highest):
+        bounds = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
+        raise RequestError.invalid(name, f"`{name}` must be a whole number {bounds}, not {str(value)[:40]}.")
+    return int(value)
+
+
+def _token_id(key: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", key):
+        raise RequestError.invalid("logit_bias", f"The keys of `logit_bias` must be token ids, not {excerpt(key)}.")
+    return int(key)

@@ -1,0 +1,63 @@
+"""The gateway's routes: workers' links, the API, and health."""
+
+import contextlib
+
+from fastapi import FastAPI, Response, WebSocket
+from starlette.middleware.cors import CORSMiddleware
+
+from common.errors import Problem, RequestError
+from common.link import LinkLostError
+from common.messages import GATEWAY_PATH, Heartbeat, LinkMessage
+from common.status import WorkerStatus
+from common.web import accept_link, check_worker, json_response, new_app
+from gateway.api.openai.routes import openai_routes
+from gateway.dispatcher import Dispatcher
+from gateway.fleet import Worker
+from gateway.guard import Guard
+from gateway.settings import GatewaySettings
+
+
+def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI:
+    app = new_app()
+    app.include_router(openai_routes(dispatcher))
+    app.add_middleware(Guard, settings)
+    if settings.allowed_origins:  # outside the guard: a browser's preflight request carries no key
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=["x-request-id", "x-muster-worker", "retry-after"],
+        )
+
+    @app.get("/health")
+    async def health() -> Response:
+        return json_response({"status": "ok"})
+
+    @app.get("/ready")
+    async def ready() -> Response:
+        if not dispatcher.fleet.is_serving:
+            raise RequestError(Problem(503, "no_worker", "No worker is serving. Start one with launch-worker."))
+        return json_response({"status": "ready"})
+
+    @app.websocket(GATEWAY_PATH)
+    async def worker_link(websocket: WebSocket) -> None:
+        check_worker(websocket.headers, settings.join_token)
+        link = await accept_link(websocket)
+        worker: Worker | None = None
+
+        def on_message(message: LinkMessage) -> None:
+            nonlocal worker
+            if worker:
+                dispatcher.hear(worker, message)
+            elif isinstance(message, WorkerStatus):
+                worker = dispatcher.join(link, message)
+
+        try:
+            with contextlib.suppress(LinkLostError):
+                await link.run(on_message, Heartbeat)
+        finally:
+            if worker:
+                dispatcher.leave(worker)
+
+    return app

@@ -1,0 +1,74 @@
+"""Who may call the API. This is decided before a body is read."""
+
+import uuid
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from common.addresses import is_loopback
+from common.errors import Problem, excerpt
+from common.web import bears, error_response
+from gateway.settings import GatewaySettings
+
+_NEED_NO_KEY = ("/health", "/ready")
+_FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+
+
+class Guard:
+    """Plain ASGI middleware: Starlette's own kind would hide a caller's hang-up."""
+
+    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+        self._app = app
+        self._keys = settings.api_keys
+        self._hosts = {_host_name(host) or host for host in settings.allowed_hosts}
+        self._origins = set(settings.allowed_origins)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":  # a worker's link, which the join token guards
+            return await self._app(scope, receive, send)
+
+        request_id = scope.setdefault("state", {})["request_id"] = uuid.uuid4().hex
+
+        async def send_with_id(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+            await send(message)
+
+        headers = Headers(scope=scope)
+        problem = self._check_route_taken(headers) or self._check_key(scope["path"], headers)
+        return await (error_response(problem) if problem else self._app)(scope, receive, send_with_id)
+
+    def _check_route_taken(self, headers: Headers) -> Problem | None:
+        """Without a key, being on this machine is the credential, so a web page or a proxy must not borrow it."""
+        keyless = not self._keys
+        host, origin = headers.get("host", ""), headers.get("origin")
+        name = _host_name(host)
+        if (keyless or self._hosts) and not (is_loopback(name) or self._hosts & {name, "*"}):
+            message = f"The Host {excerpt(host)} is not allowed. Start the controller with it in --allowed-hosts."
+            return Problem(403, "host_not_allowed", message)
+        foreign = origin is not None and origin.lower() not in (f"http://{host.lower()}", f"https://{host.lower()}")
+        if foreign and (keyless or self._origins) and not self._origins & {origin, "*"}:
+            message = (
+                f"The Origin {excerpt(origin or '')} is not allowed. Start the controller with it in --allowed-origins."
+            )
+            return Problem(403, "origin_not_allowed", message)
+        if keyless and any(header in headers for header in _FORWARDING_HEADERS):
+            message = "A keyless API takes no request through a proxy. Start the controller with --api-keys."
+            return Problem(403, "forwarded_without_key", message)
+        return None
+
+    def _check_key(self, path: str, headers: Headers) -> Problem | None:
+        if not self._keys or path in _NEED_NO_KEY or bears(headers, self._keys):
+            return None
+        fault = "wrong" if "authorization" in headers else "missing"
+        message = f"The API key is {fault}. Send `Authorization: Bearer KEY` with a key of this cluster."
+        return Problem(401, "invalid_api_key", message)
+
+
+def _host_name(authority: str) -> str:
+    try:
+        url = urlsplit(f"//{authority}")
+    except ValueError:
+        return ""
+    return (url.hostname or "") if url.netloc == authority and "@" not in authority else ""

@@ -1,0 +1,14 @@
+from dataclasses import dataclass
+
+from gateway.routing import DispatchMethod
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewaySettings:
+    join_token: str
+    api_keys: tuple[str, ...] = ()  # none: keyless, for callers on this machine only
+    allowed_hosts: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
+    dispatch_method: DispatchMethod = DispatchMethod.LEAST_LOADED
+    max_queue: int = 1024
+    queue_timeout: float = 120.0
