@@ -1,0 +1,1 @@
+"""Our decoder on our Numba kernels."""

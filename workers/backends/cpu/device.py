@@ -1,0 +1,100 @@
+"""The decoder's coarse operations, on the CPU kernels. Activations and the cache are float32."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from workers.backends.cpu.kernels.attention import BLOCK_TOKENS, attend, rotate_and_store
+from workers.backends.cpu.kernels.linear import ADD, GATE, WRITE, project, rms_norm
+from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
+from workers.backends.cpu.kernels.tiles import PANEL
+from workers.backends.cpu.packing import PackedLinear, Packer, padded_vector, round_up, untouched_memory
+from workers.models.config import DecoderConfig
+from workers.models.decoder import AttentionWeights, Linear, MlpWeights
+
+
+class Step(NamedTuple):
+    token_ids: Ints
+    positions: Ints
+    slots: Ints  # where each token goes in the cache: block * 16 + place
+    rotation: Floats
+    tiles: Ints  # see `attend`
+    tables: Ints
+    sampled: Ints  # the tokens whose logits are wanted
+
+
+def cache_bytes_per_token(config: DecoderConfig) -> int:
+    return 4 * config.layers * config.kv_heads * (config.head_size + round_up(config.head_size, LANES))
+
+
+class CpuDevice:
+    def __init__(self, config: DecoderConfig, dtype: torch.dtype | None, blocks: int, threads: int) -> None:
+        self._config = config
+        self._packer = Packer(dtype)
+        self._blocks = blocks
+        self._threads = threads
+
+    def embedding(self, table: torch.Tensor) -> Callable[[Step], Floats]:
+        self._embedding = packed = self._packer.pack(Linear(table))
+        size = self._config.hidden_size
+
+        def embed(step: Step) -> Floats:
+            hidden = np.zeros((len(step.token_ids), round_up(size, PANEL)), np.float32)
+            hidden[:, :size] = packed.rows(step.token_ids)
+            return hidden
+
+        return embed
+
+    def attention(self, layer: int, weights: AttentionWeights) -> Callable[[Floats, Step], Floats]:
+        config = self._config
+        norm = padded_vector(weights.norm)
+        qkv = self._packer.pack(weights.query, weights.key, weights.value)
+        output = self._packer.pack(weights.output)
+        head_norms = (torch.stack(weights.head_norms) if weights.head_norms else torch.empty(2, 0)).float().numpy()
+        keys = self._cache_pages(config.head_size, BLOCK_TOKENS)
+        values = self._cache_pages(BLOCK_TOKENS, round_up(config.head_size, LANES))
+        window = config.windows[layer] or config.context_length
+
+        def attention_block(hidden: Floats, step: Step) -> Floats:
+            heads = self._project_normed(hidden, norm, qkv, WRITE)
+            queries = rotate_and_store(
+                heads, config.heads, head_norms, config.norm_epsilon, step.rotation, step.slots, keys, values
+            )
+            mixed = attend(queries, keys, values, step.positions, step.tiles, step.tables, window, self._threads)
+            project(hidden, mixed, *output, ADD, self._threads)
+            return hidden
+
+        return attention_block
+
+    def mlp(self, weights: MlpWeights) -> Callable[[Floats], Floats]:
+        norm = padded_vector(weights.norm)
+        gated = self._packer.pack_gated(weights.gate, weights.up)
+        down = self._packer.pack(weights.down)
+
+        def mlp_block(hidden: Floats) -> Floats:
+            project(hidden, self._project_normed(hidden, norm, gated, GATE), *down, ADD, self._threads)
+            return hidden
+
+        return mlp_block
+
+    def head(self, norm: torch.Tensor, table: torch.Tensor | None) -> Callable[[Floats, Step], Floats]:
+        scale = padded_vector(norm)
+        packed = self._embedding if table is None else self._packer.pack(Linear(table))
+
+        def logits(hidden: Floats, step: Step) -> Floats:
+            padded = self._project_normed(hidden[step.sampled], scale, packed, WRITE)
+            return padded[:, : self._config.vocab_size]
+
+        return logits
+
+    def _project_normed(self, hidden: Floats, norm: Floats, linear: PackedLinear, finish: int) -> Floats:
+        out = np.empty((len(hidden), len(linear.panels) * (LANES if finish == GATE else PANEL)), np.float32)
+        normed = rms_norm(hidden, norm, self._config.hidden_size, self._config.norm_epsilon)
+        project(out, normed, *linear, finish, self._threads)
+        return out
+
+    def _cache_pages(self, rows: int, columns: int) -> Floats:
+        shape = (self._blocks, self._config.kv_heads, rows, columns)
+        return untouched_memory(4 * int(np.prod(shape)), huge_pages=False).view(np.float32).reshape(shape)

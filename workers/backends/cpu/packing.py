@@ -1,0 +1,94 @@
+"""Weights, rearranged once at load into the order in which the kernels read them."""
+
+import contextlib
+import mmap
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from workers.backends.cpu.kernels.linear import Panels
+from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
+from workers.backends.cpu.kernels.tiles import PANEL
+from workers.models.decoder import Linear
+
+_KERNEL_DTYPES = {torch.bfloat16: np.uint32, torch.float16: np.uint16, torch.float32: np.float32}
+_SLAB_BYTES = 256 << 20
+
+
+class PackedLinear(NamedTuple):
+    panels: Panels
+    bias: Floats
+
+    def rows(self, ids: Ints) -> Floats:
+        """Rows of the original matrix, so that a tied embedding needs no second copy."""
+        panel, column = np.divmod(ids, PANEL)
+        if self.panels.dtype == np.uint32:
+            pairs = self.panels[panel, :, column % LANES]
+            return np.where((column < LANES)[:, None], pairs << 16, pairs & 0xFFFF0000).view(np.float32)
+        found = self.panels[panel, :, column]
+        return (found.view(np.float16) if found.dtype == np.uint16 else found).astype(np.float32)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def untouched_memory(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
+    """Zeroed, aligned bytes that take up memory only as they are written."""
+    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with contextlib.suppress(AttributeError, OSError):  # advice that only Linux takes
+        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return np.frombuffer(region, np.uint8)
+
+
+def padded_vector(vector: torch.Tensor) -> Floats:
+    return _pad_rows(vector.float(), PANEL).numpy().copy()
+
+
+class Packer:
+    """Packs matrices back to back in huge pages, which a step streams through faster than small ones."""
+
+    def __init__(self, dtype: torch.dtype | None) -> None:
+        self._dtype = dtype  # None keeps each matrix's own
+        self._slab: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def pack(self, *stacked: Linear) -> PackedLinear:
+        """One product that gives the outputs of each of `stacked`, in order."""
+        weight = stacked[0].weight if len(stacked) == 1 else torch.cat([part.weight for part in stacked])
+        weight = _pad_rows(weight, PANEL)
+        dtype, count, depth = self._dtype or weight.dtype, len(weight) // PANEL, weight.shape[1]
+        memory = self._allocate(weight.numel() * dtype.itemsize)
+        target = torch.from_numpy(memory).view(dtype)
+        if dtype == torch.bfloat16:  # a shift and a mask then widen one load into two vectors, exactly
+            target.view(count, depth, LANES, 2).copy_(weight.view(count, 2, LANES, depth).permute(0, 3, 2, 1))
+        else:
+            target.view(count, depth, PANEL).copy_(weight.view(count, PANEL, depth).transpose(1, 2))
+        bias = padded_vector(torch.cat([_bias(part) for part in stacked]))
+        return PackedLinear(memory.view(_KERNEL_DTYPES[dtype]).reshape(count, depth, -1), bias)
+
+    def pack_gated(self, gate: Linear, up: Linear) -> PackedLinear:
+        """Each panel holds 16 gates and the 16 values that they gate."""
+
+        def interleave(*pair: torch.Tensor) -> torch.Tensor:
+            return torch.stack([_pad_rows(part, LANES).view(-1, LANES, *part.shape[1:]) for part in pair], 1).flatten(
+                0, 2
+            )
+
+        return self.pack(Linear(interleave(gate.weight, up.weight), interleave(_bias(gate), _bias(up))))
+
+    def _allocate(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._slab):
+            self._slab = untouched_memory(max(size, _SLAB_BYTES), huge_pages=True)
+        memory, self._slab = self._slab[:size], self._slab[size:]
+        return memory
+
+
+def _bias(linear: Linear) -> torch.Tensor:
+    return torch.zeros(len(linear.weight)) if linear.bias is None else linear.bias.float()
+
+
+def _pad_rows(tensor: torch.Tensor, multiple: int) -> torch.Tensor:
+    missing = -len(tensor) % multiple
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor

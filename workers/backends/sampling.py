@@ -1,0 +1,108 @@
+"""Drawing a token from logits. This is the specification; every other implementation must agree with it.
+
+1. Add `logit_bias`.
+2. `repetition_penalty` divides the positive logits, and multiplies the negative ones, of the tokens in the
+   prompt or the reply. Those in the reply then lose `presence_penalty`, and `frequency_penalty` each time.
+3. Below a temperature of 1e-5, take the first token in rank: by logit, and among equals the lowest id.
+4. Otherwise each token weighs exp((logit - highest) / temperature), in float32.
+5. Keep the first `top_k` in rank; of those, the fewest that hold `top_p` of their weight (at least one);
+   of those, the ones that weigh at least `min_p`.
+6. Take the highest weight / -ln(u): the Gumbel-max draw. `u` is a hash of the seed, the choice, the position
+   and the token id, so a draw depends on neither the batch nor the worker.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workers.engine.runner import Logprobs, Sampled
+from workers.engine.sequence import Sequence
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.intp]
+
+GREEDY_BELOW = 1e-5
+_GOLDEN = 0x9E3779B97F4A7C15
+_MASK = 2**64 - 1
+
+
+def sample(logits: Floats, sequence: Sequence) -> Sampled:
+    """The token that follows `sequence`."""
+    options = sequence.sampling
+    scores = _adjusted(logits, sequence)
+    token_id = int(scores.argmax())  # the first NaN, if there is one
+    if not np.isfinite(scores[token_id]):
+        return Sampled(fault="The model computed values that are not finite; its weights may be damaged.")
+    if (temperature := options.temperature or 0) >= GREEDY_BELOW:
+        # The floor keeps weights from becoming subnormal, which is slow; no draw could pick such a token.
+        weights = np.exp(np.maximum((scores - scores[token_id]) / np.float32(temperature), -64))
+        ids = _top_tokens(scores, weights, options.top_k or 0, 1.0 if options.top_p is None else options.top_p)
+        if options.min_p:
+            ids = ids[weights[ids] >= options.min_p]
+        noise = uniforms(options.seed, sequence.choice, len(sequence.token_ids), ids)
+        token_id = int(ids[(weights[ids] / -np.log(noise)).argmax()])
+    if sequence.top_logprobs is None:
+        return Sampled([token_id])
+    return Sampled([token_id], [_logprobs(logits, token_id, sequence.top_logprobs)])
+
+
+def uniforms(seed: int, choice: int, position: int, ids: Ids) -> Floats:
+    """A number strictly between 0 and 1 for each token id, from SplitMix64 steps."""
+    key = 0
+    for part in (seed, choice, position):
+        key = _mix(key + (part + 1) * _GOLDEN & _MASK)
+    bits = _mix((ids.astype(np.uint64) + 1) * _GOLDEN + key) >> 41
+    return np.asarray((bits.astype(np.float32) + 0.5) / 2**23)
+
+
+def _mix(state: Any) -> Any:
+    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
+    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    return state ^ state >> 31
+
+
+def _adjusted(logits: Floats, sequence: Sequence) -> Floats:
+    options, scores = sequence.sampling, logits.copy()
+    if options.logit_bias:
+        scores[list(options.logit_bias)] += np.array(list(options.logit_bias.values()), np.float32)
+    if (penalty := options.repetition_penalty or 1) != 1:
+        seen = np.array(sequence.token_ids)
+        scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+    if options.presence_penalty or options.frequency_penalty:
+        ids, counts = np.unique(np.array(sequence.token_ids[sequence.prompt_length :], np.intp), return_counts=True)
+        scores[ids] -= counts.astype(np.float32) * options.frequency_penalty + options.presence_penalty
+    return scores
+
+
+def _top_tokens(scores: Floats, weights: Floats, top_k: int, top_p: float) -> Ids:
+    """Only the likely tokens are ever sorted: sorting the vocabulary would cost as much as the model's step."""
+    if 0 < top_k < len(scores):
+        ids = _highest(scores, top_k)
+        wanted = top_p * weights[ids].sum(dtype=np.float64)
+    elif top_p < 1:
+        wanted = top_p * weights.sum(dtype=np.float64)
+        for floor in (1e-2, 1e-3, 1e-4, 1e-6, 0):
+            ids = np.flatnonzero(weights >= floor)
+            if weights[ids].sum(dtype=np.float64) >= wanted:
+                break
+        ids = _ranked(scores, ids)
+    else:
+        return np.arange(len(scores))
+    return ids[: np.searchsorted(weights[ids].cumsum(dtype=np.float64), wanted) + 1]
+
+
+def _highest(scores: Floats, count: int) -> Ids:
+    return _ranked(scores, np.flatnonzero(scores >= np.partition(scores, -count)[-count]))[:count]
+
+
+def _ranked(scores: Floats, ids: Ids) -> Ids:
+    return ids[np.argsort(-scores[ids], kind="stable")]
+
+
+def _logprobs(logits: Floats, token_id: int, alternatives: int) -> Logprobs:
+    """The model's own, before any bias, penalty or filter."""
+    shifted = logits - logits.max()
+    logprobs = shifted - np.log(np.exp(shifted).sum())
+    top = _highest(logits, alternatives).tolist() if alternatives else []
+    return Logprobs(float(logprobs[token_id]), [(id, float(logprobs[id])) for id in top])

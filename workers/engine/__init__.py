@@ -1,0 +1,1 @@
+"""Scheduling and cache accounting. The engine handles ids; runners handle tensors."""

@@ -1,0 +1,95 @@
+"""The thread that owns the device, and the event loop's way of talking to it."""
+
+import asyncio
+import threading
+import time
+from collections.abc import AsyncGenerator, Callable
+from queue import SimpleQueue
+from typing import Any, NoReturn
+
+from common.status import Activity
+from workers.engine.pace import Pace
+from workers.engine.runner import Runner
+from workers.engine.scheduler import Advance, Scheduler
+from workers.engine.sequence import Sequence
+
+STUCK_SECONDS = 120.0  # steps are sized to take two at the most
+
+
+class Engine:
+    def __init__(self, max_prefill_tokens: int) -> None:
+        self.activity = Activity()
+        self._max_prefill_tokens = max_prefill_tokens
+        self._loop = asyncio.get_running_loop()
+        self._capacity: asyncio.Future[int] = self._loop.create_future()
+        self._failure: asyncio.Future[NoReturn] = self._loop.create_future()
+        self._inbox: SimpleQueue[tuple[Callable[[Scheduler, Sequence], None], Sequence]] = SimpleQueue()
+        self._listeners: dict[Sequence, asyncio.Queue[Advance]] = {}
+
+    async def start(self, load_runner: Callable[[], Runner[Any]]) -> int:
+        """Loads the runner, and returns how many tokens its cache holds."""
+        threading.Thread(target=self._run, args=[load_runner], name="engine", daemon=True).start()
+        return await self._capacity
+
+    async def watch(self) -> NoReturn:
+        """Raises once the thread has died, or has had work and finished no step for too long."""
+        await asyncio.shield(self._capacity)
+        checks, stalled = 20, 0  # counted, not timed: a machine that slept is not stuck
+        while stalled < checks:
+            steps = self.activity.steps
+            await asyncio.wait([self._failure], timeout=STUCK_SECONDS / checks)
+            if self._failure.done():
+                self._failure.result()
+            stalled = stalled + 1 if self._listeners and self.activity.steps == steps else 0
+        raise RuntimeError(f"the engine has finished no step for {STUCK_SECONDS:g} s")
+
+    async def generate(self, sequence: Sequence) -> AsyncGenerator[Advance, None]:
+        """The sequence's tokens, to its finish or fault. Closing the generator frees its cache."""
+        advances = self._listeners[sequence] = asyncio.Queue()
+        self._inbox.put((Scheduler.add, sequence))
+        try:
+            while True:
+                yield (advance := await advances.get())
+                if advance.finish_reason or advance.fault:
+                    return
+        finally:
+            del self._listeners[sequence]
+            self._inbox.put((Scheduler.remove, sequence))
+
+    def _deliver(self, advances: list[Advance]) -> None:
+        for advance in advances:
+            if (listener := self._listeners.get(advance.sequence)) is not None:
+                listener.put_nowait(advance)
+
+    def _run(self, load_runner: Callable[[], Runner[Any]]) -> None:
+        outcome: asyncio.Future[Any] = self._capacity
+        try:
+            runner = load_runner()
+            self._loop.call_soon_threadsafe(outcome.set_result, runner.cache.capacity)
+            outcome = self._failure
+            self._serve(runner)
+        except Exception as error:
+            self._loop.call_soon_threadsafe(outcome.set_exception, error)
+
+    def _serve(self, runner: Runner[Any]) -> NoReturn:
+        scheduler, pace, steps = Scheduler(runner.cache), Pace(), 0
+        while True:
+            self.activity = Activity(
+                steps=steps,
+                prefill_tokens_per_s=pace.prefill and round(pace.prefill, 2),
+                decode_tokens_per_s=pace.decode and round(pace.decode, 2),
+                used_tokens=runner.cache.used,
+                preemptions=scheduler.preemptions,
+            )
+            if scheduler.is_idle or not self._inbox.empty():
+                change, sequence = self._inbox.get()
+                change(scheduler, sequence)
+                continue
+            budget = pace.prefill_budget(self._max_prefill_tokens, beside_streams=scheduler.is_decoding)
+            batch = scheduler.schedule(budget)
+            started = time.perf_counter()
+            results = runner.collect(runner.submit(batch))
+            pace.measure(batch, time.perf_counter() - started)
+            steps += 1
+            if advances := scheduler.record(batch, results):
+                self._loop.call_soon_threadsafe(self._deliver, advances)

@@ -1,0 +1,48 @@
+"""What the engine asks of a device. Tensors, logits included, stay behind this interface."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol, TypeVar
+
+from workers.engine.cache import Cache
+from workers.engine.sequence import Sequence
+
+Handle = TypeVar("Handle")
+
+
+class Chunk(NamedTuple):
+    """The tokens `start:stop` of a sequence, to be computed in one step."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    samples: bool  # whether it reaches the sequence's end, so that a token follows
+
+
+Batch = list[Chunk]
+
+
+class Logprobs(NamedTuple):
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """A chunk's new tokens: none for part of a prompt, usually one, several when a runner speculates."""
+
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if the sequence asked
+    fault: str | None = None  # why this sequence cannot go on; the rest of the batch is unharmed
+
+
+class Runner(Protocol[Handle]):
+    """Built and called on the engine's thread alone."""
+
+    @property
+    def cache(self) -> Cache: ...
+
+    def submit(self, batch: Batch) -> Handle:
+        """Starts a step. A device that works by itself returns before it has finished."""
+
+    def collect(self, handle: Handle) -> list[Sampled]:
+        """Waits for the step, and answers each of its chunks, in order."""

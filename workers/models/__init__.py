@@ -1,0 +1,1 @@
+"""Checkpoints, and the decoder that every device shares."""
