@@ -1,0 +1,91 @@
+"""The commands' flags, in groups that several commands share. Each is also an environment variable."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import typer
+
+from gateway.routing import DispatchMethod
+
+
+def flag(default: Any, help: str, **options: Any) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help, **options})
+
+
+@dataclass(frozen=True)
+class ClusterFlags:
+    state_dir: Path | None = flag(None, "Where secrets are kept.", show_default="~/.local/state/muster")
+    join_token: str | None = flag(None, "The secret with which workers join.", show_default="in the state folder")
+
+
+@dataclass(frozen=True)
+class ControllerFlags:
+    host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other machines in.")
+    port: int = flag(8000, "The port to listen on.", min=0, max=65535)
+    admin_key: str | None = flag(None, "The secret for the /admin routes.", show_default="in the state folder")
+    api_keys: str | None = flag(None, "The keys that callers may use, with commas between.")
+    dispatch_method: DispatchMethod = flag(DispatchMethod.LEAST_LOADED, "How a request's worker is chosen.")
+    max_queue: int = flag(1024, "How many requests may wait for a worker.", min=0)
+    queue_timeout: float = flag(120.0, "How many seconds a request may wait.", min=0, max=86_400)
+    allowed_hosts: str | None = flag(None, "Host names that callers may use, with commas between.")
+    allowed_origins: str | None = flag(None, "Origins whose web pages may call the API, with commas between.")
+    ssl_certfile: Path | None = flag(None, "A certificate in PEM, to serve HTTPS.")
+    ssl_keyfile: Path | None = flag(None, "The certificate's private key.")
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model_path: str | None = flag(None, "A Hugging Face model's name, or a folder that holds one.")
+    model_names: str | None = flag(None, "Names to serve it under, with commas between.", show_default="the path")
+    revision: str | None = flag(None, "A branch, tag or commit of a Hugging Face model.")
+    name: str | None = flag(None, "This worker's name in the cluster.", show_default="from the host's")
+    backend: Literal["auto", "cpu"] = flag("auto", "What runs the model.")
+    limit_worker_concurrency: int = flag(16, "How many sequences are generated at once.", min=1, max=65_536)
+    threads: int | None = flag(None, "Threads to compute with.", min=1, show_default="one for each core")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto keeps theirs.")
+    context_length: int | None = flag(None, "The most tokens in a prompt and its reply.", min=2)
+    max_total_tokens: int | None = flag(None, "The cache's size.", min=16, show_default="from free memory")
+    max_prefill_tokens: int = flag(512, "The most prompt tokens that one step computes.", min=1)
+    tokenizer_path: str | None = flag(None, "Another model or folder to take the tokenizer from.")
+    json_model_override_args: str | None = flag(None, "A JSON object of options that replace config.json's.")
+    chat_template: str | None = flag(None, "A Jinja template, or a file that holds one, to replace the model's.")
+
+
+@dataclass(frozen=True)
+class DialFlags:
+    controller_address: str = flag("http://127.0.0.1:8000", "The controller's URL; several with commas between.")
+
+
+def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer each parameter that is a group as that group's flags."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: item.annotation for name, item in parameters.items() if dataclasses.is_dataclass(item.annotation)
+    }
+
+    @functools.wraps(command)
+    def gather(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+        command(**values)
+
+    shown = [item for name, item in parameters.items() if name not in groups]
+    shown += [_parameter(field) for group in groups.values() for field in dataclasses.fields(group)]
+    gather.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
+    gather.__annotations__ = {item.name: item.annotation for item in shown}
+    return gather
+
+
+def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
+    spelling, variable = f"--{field.name.replace('_', '-')}", f"MUSTER_{field.name.upper()}"
+    option = typer.Option(field.default, spelling, envvar=variable, **field.metadata)
+    return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=field.type)
+
+
+def comma_list(text: str | None) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(item.strip() for item in (text or "").split(",") if item.strip()))

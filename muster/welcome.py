@@ -1,0 +1,57 @@
+"""What a command prints once the cluster is up: enough to use it, and to add a machine."""
+
+import json
+import shlex
+import socket
+from dataclasses import dataclass
+
+from common.addresses import http_url, is_loopback
+from muster.credentials import Credentials
+
+_EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str  # as bound
+    port: int
+    secure: bool
+
+    @property
+    def local_url(self) -> str:
+        return http_url(_EVERYWHERE.get(self.host, self.host), self.port, secure=self.secure)
+
+    @property
+    def remote_url(self) -> str:
+        is_specific = self.host not in _EVERYWHERE and not is_loopback(self.host)
+        return http_url(self.host if is_specific else socket.gethostname(), self.port, secure=self.secure)
+
+
+def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:
+    body = {"model": model_name or "MODEL", "messages": [{"role": "user", "content": "Hello!"}]}
+    curl = ["curl", f"{endpoint.local_url}/v1/chat/completions", "-H", "Content-Type: application/json"]
+    if credentials.api_keys:
+        curl += ["-H", f"Authorization: Bearer {credentials.generated_api_key or 'YOUR_API_KEY'}"]
+    curl += ["-d", json.dumps(body, ensure_ascii=False)]
+    worker = ["launch-worker", "--model-path", model_path or "MODEL"]
+    if model_name != model_path:
+        worker += ["--model-names", model_name or ""]
+    worker += ["--controller-address", endpoint.remote_url, "--join-token", credentials.join_token]
+    if is_loopback(endpoint.host):
+        joining = "To add another machine, first start this again with --host 0.0.0.0, then run there:"
+    else:
+        joining = "To add another machine, run there:"
+    return "\n".join(
+        [
+            "",
+            f"Muster is up at {endpoint.local_url} (OpenAI base URL: {endpoint.local_url}/v1)",
+            *([f"API key: {credentials.generated_api_key}"] if credentials.generated_api_key else []),
+            "",
+            "Try it:" if model_name else "Once a worker has joined, try it:",
+            f"  {shlex.join(curl)}",
+            "",
+            joining,
+            f"  {shlex.join(worker)}",
+            "",
+        ]
+    )

@@ -1,0 +1,64 @@
+"""From flags to what a model's process is told."""
+
+import json
+import re
+import secrets
+import socket
+from pathlib import Path
+from typing import Any
+
+from common.errors import SetupError
+from muster.credentials import checked_secret, secret_store
+from muster.flags import ClusterFlags, ModelFlags, comma_list
+from workers.settings import WorkerSettings
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")  # it goes into headers and paths
+
+
+def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple[str, ...]) -> WorkerSettings:
+    if not flags.model_path:
+        raise SetupError("Name a model with --model-path, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
+    if flags.name is not None and not _NAME.fullmatch(flags.name):
+        raise SetupError(f"--name {flags.name!r} will not do. Use up to 100 letters, digits, dots, - and _.")
+    instance = secrets.token_hex(8)
+    host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]) or "worker"
+    return WorkerSettings(
+        controllers=controllers,
+        join_token=checked_secret("--join-token", cluster.join_token),
+        state_dir=str(secret_store(cluster).folder),
+        name=flags.name or f"{host}-{instance[:4]}",
+        instance=instance,
+        model_path=flags.model_path,
+        model_names=comma_list(flags.model_names) or (flags.model_path,),
+        limit=flags.limit_worker_concurrency,
+        revision=flags.revision,
+        threads=flags.threads,
+        dtype=flags.dtype,
+        context_length=flags.context_length,
+        max_total_tokens=flags.max_total_tokens,
+        max_prefill_tokens=flags.max_prefill_tokens,
+        tokenizer_path=flags.tokenizer_path,
+        config_overrides=_overrides(flags.json_model_override_args),
+        chat_template=_chat_template(flags.chat_template),
+    )
+
+
+def _overrides(text: str | None) -> dict[str, Any]:
+    try:
+        overrides = json.loads(text or "{}")
+    except ValueError:
+        overrides = None
+    if not isinstance(overrides, dict):
+        raise SetupError("""--json-model-override-args must be a JSON object, such as '{"rope_theta": 500000}'.""")
+    return overrides
+
+
+def _chat_template(given: str | None) -> str | None:
+    if given is None or "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise SetupError(
+            f"Cannot read --chat-template ({error}). Give a Jinja template, or a UTF-8 file of one."
+        ) from None

@@ -1,0 +1,107 @@
+"""Everything about a worker that is not its backend."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable
+from typing import ClassVar
+from urllib.parse import urljoin
+
+from common.generation import Choice, Delta, Request
+from common.link import Link
+from common.messages import CONTROLLER_PATH, GATEWAY_PATH, Directory, LinkMessage
+from common.status import Activity, Capabilities, WorkerStatus
+from workers.dialer import Dialer
+from workers.session import Session
+from workers.settings import WorkerSettings
+from workers.slots import Slots
+
+
+class BaseModelWorker(ABC):
+    """Joins the cluster, sends heartbeats, limits concurrency and cancels; a subclass runs the model.
+
+    Every method is called on the event loop that serves the links, and must not block it.
+    """
+
+    backend: ClassVar[str]
+
+    def __init__(self, settings: WorkerSettings) -> None:
+        self.settings = settings
+        self._slots = Slots(settings.limit)
+        self._capabilities: Capabilities | None = None
+        self._links: set[Link] = set()
+        self._gateways: set[str] = set()
+        self._routable = asyncio.Event()
+
+    @abstractmethod
+    async def load(self) -> Capabilities:
+        """Loads the model. Raise `SetupError` for a fault that the user can mend."""
+
+    async def prepare(self, request: Request) -> Request:
+        """Checks a request before it is accepted, raising `RequestError` to refuse it.
+
+        A backend that can resume returns it with prompts as ids and every sampling default filled in.
+        """
+        return request
+
+    @abstractmethod
+    def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]:
+        """One choice, from `choice.progress` to a delta with a finish. It is closed if the caller leaves."""
+
+    async def watch(self) -> None:  # noqa: B027
+        """Runs beside the worker. Raising ends the process, so that a broken backend gets no more requests."""
+
+    def activity(self) -> Activity:
+        return Activity()
+
+    def status(self) -> WorkerStatus:
+        return WorkerStatus(
+            name=self.settings.name,
+            backend=self.backend,
+            models=self.settings.model_names,
+            state="ready" if self._capabilities else "loading",
+            running=self._slots.running,
+            limit=self._slots.limit,
+            capabilities=self._capabilities,
+            activity=self.activity(),
+        )
+
+    async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+        """Serves until cancelled. It joins while it loads, so a wrong token is found before a long download."""
+        try:
+            async with asyncio.TaskGroup() as self._tasks:
+                for url in self.settings.controllers:
+                    self._tasks.create_task(self._join(url))
+                self._tasks.create_task(self.watch())
+                self._capabilities = await self.load()
+                for link in self._links:
+                    link.send(self.status())
+                await self._routable.wait()
+                on_ready()
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from failures.exceptions[0].__cause__
+
+    async def _join(self, url: str) -> None:
+        def on_message(message: LinkMessage) -> None:
+            if isinstance(message, Directory):
+                for gateway in {urljoin(url, address) for address in message.gateways} - self._gateways:
+                    self._gateways.add(gateway)
+                    dialer = Dialer(self.settings, gateway, GATEWAY_PATH, peer=None if gateway == url else "gateway")
+                    self._tasks.create_task(dialer.keep_linked(self._serve_gateway))
+
+        dialer = Dialer(self.settings, url, CONTROLLER_PATH, peer="controller")
+        await dialer.keep_linked(lambda link: self._run_link(link, on_message))
+
+    async def _serve_gateway(self, link: Link) -> None:
+        session = Session(link, self, self._slots)
+        self._routable.set()
+        try:
+            await self._run_link(link, session.hear)
+        finally:
+            session.close()
+
+    async def _run_link(self, link: Link, on_message: Callable[[LinkMessage], None]) -> None:
+        self._links.add(link)
+        try:
+            await link.run(on_message, self.status)
+        finally:
+            self._links.discard(link)

@@ -1,0 +1,52 @@
+"""A model's own sampling defaults, and filling a request in from them."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+from common.errors import SetupError
+from common.generation import Sampling
+
+Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+class _GenerationConfig(msgspec.Struct):
+    do_sample: bool = True
+    temperature: Annotated[float, msgspec.Meta(ge=0)] = 1.0
+    top_p: Share = 1.0
+    top_k: int = 0
+    min_p: Share = 0.0
+    repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
+    eos_token_id: int | list[int] = []
+
+
+class ModelDefaults:
+    def __init__(self, generation_config: Mapping[str, Any], config: Mapping[str, Any], end_token: int | None) -> None:
+        self._model = _read(generation_config, "generation_config.json")
+        older = _read({"eos_token_id": config.get("eos_token_id")}, "config.json")
+        self.end_tokens: set[int] = set()
+        for ids in (self._model.eos_token_id, older.eos_token_id, [] if end_token is None else end_token):
+            self.end_tokens.update([ids] if isinstance(ids, int) else ids)
+
+    def resolve(self, asked: Sampling) -> Sampling:
+        """Leaves nothing to a worker's own defaults, so that any other would go on alike."""
+        model = self._model
+        defaults = {
+            "temperature": model.temperature if model.do_sample else 0.0,
+            "top_p": model.top_p,
+            "top_k": max(model.top_k, 0),
+            "min_p": model.min_p,
+            "repetition_penalty": model.repetition_penalty,
+        }
+        missing = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+        stops = {*asked.stop_token_ids, *(() if asked.ignore_eos else self.end_tokens)}
+        # The end tokens are now among the stops; `ignore_eos` keeps the next worker from adding its own.
+        return msgspec.structs.replace(asked, **missing, stop_token_ids=tuple(sorted(stops)), ignore_eos=True)
+
+
+def _read(raw: Mapping[str, Any], file: str) -> _GenerationConfig:
+    try:
+        return msgspec.convert({name: value for name, value in raw.items() if value is not None}, _GenerationConfig)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"The model's {file} is not valid: {error}. Correct it.") from None

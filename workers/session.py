@@ -1,0 +1,114 @@
+"""The requests of one gateway, for as long as its link lasts."""
+
+import asyncio
+import logging
+import traceback
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Protocol
+
+from common.errors import Problem, RequestError
+from common.generation import Choice, Delta, Request
+from common.link import Link
+from common.messages import Accepted, Busy, Cancel, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
+from workers.slots import Slots
+
+logger = logging.getLogger(__name__)
+
+
+class Backend(Protocol):
+    async def prepare(self, request: Request) -> Request: ...
+
+    def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]: ...
+
+
+@dataclass
+class _Job:
+    task: asyncio.Task[None]
+    open_choices: set[int]
+
+
+class Session:
+    def __init__(self, link: Link, backend: Backend, slots: Slots) -> None:
+        self._link = link
+        self._backend = backend
+        self._slots = slots
+        self._jobs: dict[Ticket, _Job] = {}
+        self._deltas: list[tuple[Ticket, int, Delta]] = []
+
+    def hear(self, message: LinkMessage) -> None:
+        match message:
+            case Submit(ticket, _, progress):
+                choices = {index for index, choice in enumerate(progress) if not choice.finished}
+                if self._slots.promise(len(choices), self._announce_free_slot):
+                    self._jobs[ticket] = _Job(asyncio.create_task(self._serve(message, sorted(choices))), choices)
+                else:
+                    self._link.send(Busy(ticket))
+            case Cancel(ticket):
+                self._cancel(ticket)
+
+    def close(self) -> None:
+        for ticket in list(self._jobs):
+            self._cancel(ticket)
+
+    def _cancel(self, ticket: Ticket) -> None:
+        if job := self._jobs.get(ticket):
+            job.task.cancel()
+            self._release(ticket)
+
+    def _release(self, ticket: Ticket, choice: int | None = None) -> None:
+        """The one place where slots are given back: one choice's, or all that the request still holds."""
+        if job := self._jobs.get(ticket):
+            ended = job.open_choices if choice is None else {choice}
+            job.open_choices = job.open_choices - ended
+            if not job.open_choices:
+                del self._jobs[ticket]
+            self._slots.release(len(ended))
+
+    async def _serve(self, submit: Submit, choices: list[int]) -> None:
+        ticket = submit.ticket
+        try:
+            request = await self._backend.prepare(submit.request)
+            await self._link.send_bulk(Accepted(ticket, None if request == submit.request else request)).wait()
+            async with asyncio.TaskGroup() as group:
+                for index in choices:
+                    prompt, number = request.prompts[index // request.n], index % request.n
+                    choice = Choice(request.id, request.model, prompt, request.sampling, number, submit.progress[index])
+                    group.create_task(self._generate(ticket, index, choice))
+        except Exception as error:
+            self._flush()
+            self._link.send(Failed(ticket, _problem(ticket, error)))
+        finally:
+            self._release(ticket)
+
+    async def _generate(self, ticket: Ticket, index: int, choice: Choice) -> None:
+        async with self._slots.turns, aclosing(self._backend.generate_stream(choice)) as deltas:
+            async for delta in deltas:
+                if not self._deltas:  # the rest of this engine step's deltas come before the flush does
+                    asyncio.get_running_loop().call_soon(self._flush)
+                self._deltas.append((ticket, index, delta))
+                if delta.finish:
+                    self._release(ticket, index)
+                    return
+        raise RuntimeError("generate_stream ended without a finish")
+
+    def _flush(self) -> None:
+        if self._deltas:
+            self._link.send(Output(self._deltas))
+            self._deltas = []
+
+    def _announce_free_slot(self) -> None:
+        self._link.send(SlotFree())
+
+
+def _problem(ticket: Ticket, error: BaseException) -> Problem:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, RequestError):
+        return error.problem
+    # Without the exception's own text, which may quote the prompt.
+    where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
+    logger.error("Request %s failed with %s:\n%s", ticket.request_id, type(error).__name__, where)
+    message = f"The worker failed with {type(error).__name__}. Try again; its log has more under this request's id."
+    return Problem(500, "worker_error", message)

@@ -1,0 +1,48 @@
+"""Keeps a model's process running. It imports no model library, and so starts at once and stays small."""
+
+import asyncio
+import logging
+import signal
+import time
+from typing import NoReturn
+
+import msgspec
+
+from common.children import child_process, describe_exit
+from common.errors import SetupError
+from workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+_FIRST_DELAY_SECONDS = 0.5
+_LONGEST_DELAY_SECONDS = 30.0
+_STABLE_SECONDS = 60.0
+
+
+async def supervise(settings: WorkerSettings) -> NoReturn:
+    """Raises `SetupError` if the model never serves. Once it has, it is restarted whenever it ends."""
+    has_served, delay = False, _FIRST_DELAY_SECONDS
+    while True:
+        started = time.monotonic()
+        async with child_process("workers.process:main", msgspec.json.encode(settings)) as child:
+            try:
+                if await child.became_ready():
+                    has_served = True
+                    logger.info("Worker %s is serving %s.", settings.name, ", ".join(settings.model_names))
+            except SetupError as error:
+                if not has_served:
+                    raise
+                logger.error("%s", error)
+            status = await child.process.wait()
+
+        ending = f"The process of {settings.model_path} {describe_exit(status)}"
+        if not has_served:
+            advice = (
+                "It probably ran out of memory: choose a smaller model." if status == -signal.SIGKILL else "See above."
+            )
+            raise SetupError(f"{ending} before it could serve. {advice}")
+        if time.monotonic() - started > _STABLE_SECONDS:
+            delay = _FIRST_DELAY_SECONDS
+        logger.warning("%s; starting it again in %g s.", ending, delay)
+        await asyncio.sleep(delay)
+        delay = min(2 * delay, _LONGEST_DELAY_SECONDS)

@@ -1,0 +1,97 @@
+"""Prompts to token ids, exactly as transformers does it."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from transformers import AutoTokenizer, TokenizersBackend
+
+from common.errors import CONTEXT_LENGTH_EXCEEDED, RequestError, SetupError, first_line
+from common.generation import Chat, Prompt, Text, Tokens
+from workers.text.chat import ChatTemplate
+from workers.text.detokenizer import TokenBytes
+
+_SLICE_CHARACTERS = 1 << 19
+_SLICE_ERROR = 16  # more tokens than cutting a text in two can add
+
+
+class ModelTokenizer:
+    def __init__(self, tokenizer: TokenizersBackend) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.token_bytes = TokenBytes(self._backend)
+        self.end_token_id: int | None = tokenizer.eos_token_id
+        vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
+        self.fingerprint = hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+
+    def encode(self, prompt: Prompt, context_length: int) -> list[int]:
+        """Refuses a prompt that leaves no room in the context for a reply. It may take long: use a thread."""
+        match prompt:
+            case Tokens(ids):
+                _refuse_if_too_long("prompt", len(ids), context_length)
+                return ids
+            case Text(text):
+                return self._encode("prompt", text, context_length, add_special_tokens=True)
+            case Chat():
+                return self._encode_chat(prompt, context_length)
+
+    def _encode_chat(self, chat: Chat, context_length: int) -> list[int]:
+        if self._template is None:
+            message = "This model has no chat template. Use /v1/completions, or start its worker with --chat-template."
+            raise RequestError.invalid("messages", message)
+        if len(chat.messages) > context_length:  # each takes a token, and rendering so many takes seconds
+            _refuse_if_too_long("messages", len(chat.messages), context_length, "at least ")
+        conversation = self._template.conversation(chat.messages)
+        # The template has written any start token itself.
+        ids = self._encode("messages", self._template.render(conversation), context_length, add_special_tokens=False)
+        if self._template.may_hold_control_token(conversation):
+            ids = self._template.encode_as_text(conversation)
+            _refuse_if_too_long("messages", len(ids), context_length)
+        return ids
+
+    def _encode(self, param: str, text: str, context_length: int, *, add_special_tokens: bool) -> list[int]:
+        if len(text) > _SLICE_CHARACTERS:  # megabytes would take gigabytes and a minute, only to be refused
+            counted = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                counted += len(self._ids(text[start : start + _SLICE_CHARACTERS], False)) - _SLICE_ERROR
+                _refuse_if_too_long(param, counted, context_length, "at least ")
+        ids = self._ids(text, add_special_tokens)
+        _refuse_if_too_long(param, len(ids), context_length)
+        return ids
+
+    def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
+        # The batch call is the one that lets other threads run meanwhile.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        return ids
+
+
+def _refuse_if_too_long(param: str, tokens: int, context_length: int, qualifier: str = "") -> None:
+    if tokens >= context_length:
+        message = (
+            f"This model's maximum context length is {context_length} tokens, and the prompt has "
+            f"{qualifier}{tokens}. Shorten `{param}`, leaving room for the reply."
+        )
+        raise RequestError.invalid(param, message, CONTEXT_LENGTH_EXCEEDED)
+
+
+def load_tokenizer(folder: Path, chat_template: str | None = None) -> ModelTokenizer:
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # transformers has no error type of its own
+        raise SetupError(
+            f"Cannot load the tokenizer in {folder} ({first_line(error)}). Name another with --tokenizer-path."
+        ) from None
+    # Given no files, transformers makes up a tokenizer that knows only its control tokens.
+    if not isinstance(tokenizer, TokenizersBackend) or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+        raise SetupError(f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer-path.")
+    if chat_template is not None:
+        tokenizer.chat_template = chat_template
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except jinja2.TemplateError as error:
+            raise SetupError(f"--chat-template does not work: {first_line(error)}. Correct it.") from None
+    return ModelTokenizer(tokenizer)
