@@ -21,7 +21,7 @@ def controller_url(address: str) -> str:
     """An address as people type it, as a URL with a scheme and no trailing slash."""
     try:
         url = urlsplit(address if "://" in address else f"http://{address}")
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        usable = url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0
         usable = usable and url.username is None and not url.query and not url.fragment
     except ValueError:
         usable = False

@@ -70,7 +70,7 @@ def _decode(raw: bytes, shape: type[Body]) -> Body:
 
 def _wrong_shape(complaint: str) -> RequestError:
     fault, _, place = complaint.partition(" - at `$.")
-    param = place.rstrip("`")
+    param = place.rstrip("`").removesuffix("[...]")
     if missing := re.fullmatch(r"Object missing required field `(.+)`", fault):
         param = f"{param}.{missing[1]}".lstrip(".")
         return RequestError.invalid(param, f"`{param}` is required.", "missing_required_parameter")

@@ -1,0 +1,23 @@
+import pytest
+
+from common.addresses import controller_url
+from common.errors import SetupError
+
+
+@pytest.mark.parametrize(
+    ("typed", "url"),
+    [
+        ("box:8000", "http://box:8000"),
+        ("http://box:8000/", "http://box:8000"),
+        ("HTTPS://box/muster/", "https://box/muster"),
+        ("[::1]:8000", "http://[::1]:8000"),
+    ],
+)
+def test_addresses_as_people_type_them(typed, url):
+    assert controller_url(typed) == url
+
+
+@pytest.mark.parametrize("typed", ["", "ftp://box", "box:eighty", "box:99999", "http://[", "http://a:b@box", "a..b:1"])
+def test_what_is_no_address(typed):
+    with pytest.raises(SetupError, match="http://host:8000"):
+        controller_url(typed)

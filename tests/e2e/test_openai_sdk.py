@@ -1,0 +1,215 @@
+"""`muster up` with SmolLM2-135M-Instruct, through the official SDK."""
+
+import contextlib
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+from transformers import AutoTokenizer
+
+from common import limits
+from tests.support.models import SMOL, reference_model
+from tests.support.processes import Machine, wait_for
+
+STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
+CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+ENDLESS = {"model": SMOL, "messages": STORY, "extra_body": {"ignore_eos": True}}
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory, smol_folder):
+    with contextlib.closing(Machine(tmp_path_factory.mktemp("up"))) as machine:
+        machine.up = machine.start("muster", "up", SMOL, "--name", "solo").until_output("Muster is up")
+        yield machine
+        assert "Traceback" not in machine.up.output
+        assert "lighthouse" not in machine.up.output, "prompts are never logged"
+
+
+@pytest.fixture(scope="module")
+def sdk(machine):
+    return machine.sdk()
+
+
+@pytest.fixture(scope="module")
+def tokenizer(smol_folder):
+    return AutoTokenizer.from_pretrained(smol_folder)
+
+
+def chat(sdk, messages=STORY, max_tokens=24, **options):
+    return sdk.chat.completions.create(model=SMOL, messages=messages, max_tokens=max_tokens, extra_body=options)
+
+
+def say(sdk, **options):
+    return chat(sdk, **options).choices[0].message.content
+
+
+def test_models_and_limits_are_listed(machine, sdk):
+    (model,) = sdk.models.list()
+    assert (model.id, model.context_length) == (SMOL, 8192)
+    assert sdk.models.retrieve(SMOL) == model
+    worker = machine.workers()["solo"]
+    assert (worker["backend"], worker["state"], worker["limit"], worker["max_input_tokens"]) == (
+        "cpu",
+        "ready",
+        16,
+        8191,
+    )
+    assert worker["max_total_tokens"] >= 8192 and worker["prefill_tokens_per_s"] and worker["decode_tokens_per_s"]
+
+
+def test_a_greedy_chat_is_what_transformers_says(sdk, tokenizer, smol_folder):
+    inputs = tokenizer.apply_chat_template(CAPITAL, add_generation_prompt=True, return_tensors="pt")
+    prompt_tokens = inputs["input_ids"].shape[1]
+    expected = reference_model(smol_folder).generate(**inputs, do_sample=False, max_new_tokens=200)[0, prompt_tokens:]
+
+    raw = sdk.chat.completions.with_raw_response.create(model=SMOL, messages=CAPITAL, temperature=0)
+    reply = raw.parse()
+    assert reply.choices[0].message.content == tokenizer.decode(expected, skip_special_tokens=True)
+    assert reply.choices[0].finish_reason == "stop"
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (prompt_tokens, len(expected))
+    assert raw.headers["x-muster-worker"] == "solo" and raw.headers["x-request-id"]
+    assert reply.muster == {"worker": "solo", "backend": "cpu", "moves": 0}
+
+
+def test_a_streamed_chat_adds_up_to_the_whole_one(sdk):
+    options = {"model": SMOL, "messages": STORY, "n": 3, "seed": 5, "temperature": 1.3, "max_completion_tokens": 20}
+    whole = sdk.chat.completions.create(**options)
+    with sdk.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
+        streamed = stream.until_done().current_completion_snapshot
+    texts = [choice.message.content for choice in whole.choices]
+    assert [choice.message.content for choice in streamed.choices] == texts
+    assert len(set(texts)) == 3
+    assert streamed.usage.total_tokens == whole.usage.total_tokens
+    assert streamed.usage.prompt_tokens_details.cached_tokens == 32
+
+
+def test_completions_take_text_ids_and_lists(sdk, tokenizer):
+    prompts, options = ["The capital of Italy is", "😀 😀 😀 😀"], {"model": SMOL, "temperature": 0, "max_tokens": 12}
+    texts = [sdk.completions.create(prompt=prompt, **options).choices[0].text for prompt in prompts]
+    assert "Rome" in texts[0] and texts[1].startswith(" 😀")
+    together = sdk.completions.create(prompt=[tokenizer.encode(prompt) for prompt in prompts], **options)
+    assert [choice.text for choice in together.choices] == texts
+    chunks = list(sdk.completions.create(prompt=prompts[1], stream=True, **options))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == texts[1]
+    assert "\ufffd" not in texts[1] and chunks[-1].choices[0].finish_reason == "length"
+
+
+def test_a_seed_gives_one_reply_whatever_runs_beside_it(sdk):
+    alone = say(sdk, seed=1)
+    with ThreadPoolExecutor(24) as pool:  # more than the worker takes at once
+        crowd = list(pool.map(lambda seed: say(sdk, seed=seed), [1, 2, 3] * 8))
+    assert set(crowd[::3]) == {alone}
+    assert len(set(crowd)) == 3
+    assert say(sdk) != say(sdk)
+
+
+@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.0001}, {"min_p": 1}])
+def test_each_filter_can_narrow_a_hot_reply_to_the_greedy_one(sdk, narrowing):
+    greedy = say(sdk, temperature=0)
+    assert say(sdk, temperature=2, seed=0, **narrowing) == greedy != say(sdk, temperature=2, seed=0)
+
+
+@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
+def test_each_penalty_changes_a_reply(sdk, penalty):
+    assert say(sdk, temperature=0, max_tokens=60, **{penalty: 2}) != say(sdk, temperature=0, max_tokens=60)
+
+
+def test_logit_bias(sdk, tokenizer):
+    (cat,) = tokenizer.encode(" cat")
+    assert say(sdk, max_tokens=3, logit_bias={cat: 100}) == " cat cat cat"
+
+
+def test_stops(sdk, tokenizer):
+    full = say(sdk, temperature=0)
+    across_tokens = full[10:25]
+    stopped = chat(sdk, temperature=0, stop=["never said", across_tokens]).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (full[:10], "stop")
+    assert say(sdk, temperature=0, stop=full[-5:] + "never said") == full
+
+    ids = tokenizer.encode(full)
+    by_token = chat(sdk, temperature=0, stop_token_ids=[ids[3]])
+    assert (by_token.choices[0].message.content, by_token.usage.completion_tokens) == (tokenizer.decode(ids[:3]), 4)
+
+
+def test_ignore_eos(sdk, tokenizer):
+    eager_to_end = {"logit_bias": {tokenizer.eos_token_id: 100}, "max_tokens": 5}
+    assert chat(sdk, **eager_to_end).usage.completion_tokens == 1
+    reply = chat(sdk, **eager_to_end, ignore_eos=True)
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (5, "length")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("options", "param", "words"),
+    [
+        ({"prompt": " cat" * 9000}, "prompt", "8192 tokens, and the prompt has 9000"),
+        ({"prompt": ""}, "prompt", "no tokens"),
+        ({"prompt": [49_152]}, "prompt", "token id 49152"),
+        ({"logit_bias": {"49152": 1}}, "logit_bias", "token id 49152"),
+        ({"extra_body": {"stop_token_ids": [10**6]}}, "stop_token_ids", "token id 1000000"),
+    ],
+)
+def test_a_workers_refusal_is_a_true_400(sdk, options, param, words, stream):
+    with pytest.raises(openai.BadRequestError, match=words) as refusal:
+        sdk.completions.create(**{"model": SMOL, "prompt": "Hi", "stream": stream} | options)
+    assert refusal.value.param == param
+
+
+def test_a_hang_up_frees_the_slot_and_the_cache(machine, sdk):
+    machine.until_idle()
+    for prompt in ("Once", " cat" * 8000):  # in decode, and in prefill
+        with sdk.completions.create(
+            model=SMOL, prompt=prompt, max_tokens=8000, stream=True, extra_body={"ignore_eos": True}
+        ):
+            wait_for(lambda: machine.workers()["solo"]["used_tokens"])
+        machine.until_idle()
+    assert machine.workers()["solo"]["steps"] < 8000
+
+
+def largest_body(start, filler, end):
+    room = limits.BODY_BYTES - len(start) - len(end)
+    body = start + filler * (room // len(filler)) + end
+    return body + b" " * (limits.BODY_BYTES - len(body))
+
+
+def test_the_largest_bodies_disturb_no_live_stream(machine, sdk):
+    model = json.dumps(SMOL).encode()
+    chat_start = b'{"model": %b, "max_tokens": 2, "messages": [' % model
+    message = b'{"role": "user", "content": "Hi"}'
+    bodies = [
+        ("chat/completions", largest_body(chat_start + b'{"role": "user", "content": "', b"word ", b'"}]}'), 400),
+        ("chat/completions", largest_body(chat_start, message + b",", message + b"]}"), 400),
+        ("completions", largest_body(b'{"model": %b, "prompt": [' % model, b"1,", b"1]}"), 400),
+        ("chat/completions", largest_body(chat_start + message + b'], "extra": [', b"[[]],", b"0]}"), 200),
+        ("chat/completions", largest_body(chat_start + message + b'], "stop": "', b"x", b'"}'), 200),
+    ]
+    flowing, enough = threading.Barrier(3), threading.Event()
+
+    def listen(seed):
+        text = ""
+        with sdk.chat.completions.create(**ENDLESS, seed=seed, stream=True) as stream:
+            flowing.wait(60)
+            for chunk in stream:
+                text += chunk.choices[0].delta.content
+                if enough.is_set():
+                    return text
+        raise AssertionError("the stream ended before the uploads did")
+
+    with ThreadPoolExecutor() as pool:
+        streams = [pool.submit(listen, seed) for seed in (1, 2)]
+        try:
+            flowing.wait(60)
+            for route, body, status in bodies:
+                assert len(body) == limits.BODY_BYTES
+                response = machine.http.post(f"/v1/{route}", content=body)
+                assert response.status_code == status, response.text
+                assert status == 200 or response.json()["error"]["code"] == "context_length_exceeded"
+            assert machine.http.post("/v1/completions", content=bodies[0][1] + b" ").status_code == 413
+        finally:
+            enough.set()
+        for seed, stream in enumerate(streams, start=1):
+            undisturbed = say(sdk, seed=seed, ignore_eos=True, max_tokens=60)
+            assert stream.result().startswith(undisturbed)
+    assert "lost" not in machine.up.output.lower()

@@ -1,0 +1,85 @@
+import contextlib
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common import limits
+from gateway.api import body
+from tests.support.cluster import error_of
+
+VALID = b'{"model": "m", "prompt": "p"}'
+
+tricky_text = st.text('[]{}"\\a', max_size=6)
+json_values = st.recursive(
+    tricky_text | st.integers(0, 9), lambda inner: st.lists(inner, max_size=3) | st.dictionaries(tricky_text, inner)
+)
+
+
+def depth_of(value):
+    inner = value.values() if isinstance(value, dict) else value
+    return 1 + max(map(depth_of, inner), default=0) if isinstance(value, list | dict) else 0
+
+
+@given(json_values, st.integers(0, 4), st.integers(1, 9))
+def test_depth_counts_no_bracket_inside_a_string(value, depth, slice_bytes):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(body, "_SLICE_BYTES", slice_bytes)
+        assert body.is_deeper_than(json.dumps(value).encode(), depth) == (depth_of(value) > depth)
+
+
+@pytest.mark.parametrize(("levels", "status"), [(63, 200), (64, 400), (1_000_000, 400)])
+async def test_the_depth_limit(cluster, levels, status):
+    await cluster.add_worker()
+    content = VALID[:-1] + b', "extra": ' + b"[" * levels + b"]" * levels + b"}"
+    assert (await cluster.http.post("/v1/completions", content=content)).status_code == status
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b"{",
+        VALID + b"x",
+        b'{"model": "\xff"}',
+        b'{"model": "\\ud800"}',
+        b'{"top_p": NaN}',
+        VALID.decode().encode("utf-16"),
+    ],
+)
+async def test_bad_json(cluster, content):
+    assert error_of(await cluster.http.post("/v1/completions", content=content)) == (400, "invalid_json")
+
+
+async def test_bodies_as_people_send_them(cluster):
+    await cluster.add_worker()
+    form = {"content-type": "application/x-www-form-urlencoded"}  # curl's default
+    response = await cluster.http.post("/v1/completions/", content=b"\xef\xbb\xbf" + VALID + b"\r\n", headers=form)
+    assert response.status_code == 200
+
+
+async def test_a_declared_size_over_the_limit_is_refused_unread(cluster):
+    reader, writer = await cluster.send_raw(f"content-length: {limits.BODY_BYTES + 1}")
+    with contextlib.closing(writer):
+        assert b" 413 " in await reader.readline()
+
+
+async def test_an_undeclared_size_over_the_limit_is_refused(cluster):
+    async def chunks():
+        for _ in range(33):
+            yield b" " * 2**20
+
+    assert error_of(await cluster.http.post("/v1/completions", content=chunks())) == (413, "body_too_large")
+
+
+async def test_a_stalled_upload_is_ended(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "STALL_SECONDS", 0.05)
+    reader, writer = await cluster.send_raw("content-length: 100", b"{")
+    with contextlib.closing(writer):
+        assert (await reader.read()).startswith(b"HTTP/1.1 408 ")
+
+
+async def test_unknown_routes_have_the_error_shape(cluster):
+    assert error_of(await cluster.http.post("/chat/completions")) == (404, "unknown_route")
+    assert error_of(await cluster.http.get("/v1/completions")) == (405, "unknown_route")

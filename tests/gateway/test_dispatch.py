@@ -1,0 +1,192 @@
+"""Routing, the queue, and the worker's semaphore."""
+
+import asyncio
+import contextlib
+import random
+from collections import Counter
+
+import pytest
+
+from common import limits
+from common.generation import Text
+from common.status import Activity, WorkerStatus
+from gateway.fleet import Worker
+from gateway.routing import DispatchMethod, choose
+from tests.support.cluster import counting, error_of, events, eventually, running_cluster, streamed_text
+
+
+@pytest.mark.parametrize("method", [DispatchMethod.SHORTEST_QUEUE, DispatchMethod.LEAST_LOADED])
+async def test_a_burst_between_two_heartbeats_spreads(method, monkeypatch):
+    monkeypatch.setattr(limits, "HEARTBEAT_SECONDS", 600)
+    async with running_cluster(dispatch_method=method) as cluster:
+        workers = [await cluster.add_worker(paused=True) for _ in range(3)]
+        replies = [cluster.complete() for _ in range(12)]
+        await eventually(lambda: sum(worker.generating for worker in workers) == 12)
+        assert [worker.generating for worker in workers] == [4, 4, 4]
+        for worker in workers:
+            worker.gate.set()
+        takers = Counter(reply.headers["x-muster-worker"] for reply in await asyncio.gather(*replies))
+        assert takers == {worker.settings.name: 4 for worker in workers}
+
+
+def view(name, *, speed=None, in_flight=0, limit=8):
+    activity = Activity(decode_tokens_per_s=speed)
+    status = WorkerStatus(name=name, backend="", models=(), state="ready", running=0, limit=limit, activity=activity)
+    return Worker(None, status, in_flight=in_flight)
+
+
+def test_the_lottery_is_weighted_by_speed():
+    workers, rng = [view("slow", speed=10), view("fast", speed=40), view("unmeasured")], random.Random(0)
+    wins = Counter(choose(DispatchMethod.LOTTERY, workers, rng).status.name for _ in range(9000))
+    assert wins == pytest.approx({"slow": 1000, "fast": 4000, "unmeasured": 4000}, rel=0.1)
+
+
+def test_least_loaded_goes_by_share_and_shortest_queue_by_count():
+    workers = [view("small", in_flight=1, limit=2), view("large", in_flight=3, limit=16)]
+    assert choose(DispatchMethod.LEAST_LOADED, workers, random.Random(0)).status.name == "large"
+    assert choose(DispatchMethod.SHORTEST_QUEUE, workers, random.Random(0)).status.name == "small"
+
+
+async def test_requests_wait_in_order_until_the_queue_is_full():
+    async with running_cluster(max_queue=2) as cluster:
+        worker = await cluster.add_worker(limit=1, paused=True)
+        replies = [cluster.complete(prompt="first")]
+        await eventually(lambda: worker.generating)
+        for waiting, prompt in enumerate(["second", "third"], start=1):
+            replies.append(cluster.complete(prompt=prompt))
+            await cluster.until_queued(waiting)
+
+        refused = await cluster.complete(stream=True)
+        assert error_of(refused) == (503, "queue_full")
+        assert int(refused.headers["retry-after"]) > 0
+
+        worker.gate.set()
+        assert [reply.status_code for reply in await asyncio.gather(*replies)] == [200] * 3
+        assert [choice.prompt.text for choice in worker.started] == ["first", "second", "third"]
+        assert worker.most_at_once == 1
+
+
+async def test_the_queue_is_bounded_in_bytes(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 1000)
+    worker = await cluster.add_worker(loading=True)
+    waiting = cluster.complete(prompt="x" * 600)
+    await cluster.until_queued(1)
+    assert error_of(await cluster.complete(prompt="x" * 600)) == (503, "queue_full")
+    worker.loaded.set()
+    assert (await waiting).status_code == 200
+
+
+async def test_a_full_model_holds_up_no_other(cluster):
+    await cluster.add_worker(limit=1, paused=True)
+    await cluster.add_worker(model_names=("other",), limit=1)
+    stuck = [cluster.complete() for _ in range(3)]
+    await cluster.until_queued(2)
+    replies = await asyncio.gather(*(cluster.complete(model="other") for _ in range(5)))
+    assert [reply.status_code for reply in replies] == [200] * 5
+    for task in stuck:
+        task.cancel()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_waiting_too_long_is_a_true_503(stream):
+    async with running_cluster(queue_timeout=0.1) as cluster:
+        await cluster.add_worker(loading=True)
+        reply = await cluster.complete(stream=stream)
+        assert error_of(reply) == (503, "queue_timeout")
+        assert "retry-after" in reply.headers
+
+
+async def test_a_stream_that_waits_opens_early_and_is_refused_by_an_event(monkeypatch):
+    monkeypatch.setattr(limits, "KEEP_ALIVE_SECONDS", 0.05)
+    async with running_cluster(queue_timeout=0.5) as cluster:
+        await cluster.add_worker(loading=True)
+        reply = await cluster.complete(stream=True)
+        assert reply.status_code == 200
+        assert "x-muster-worker" not in reply.headers
+        assert reply.text.startswith(": keep-alive\n\n")
+        assert [event["error"]["code"] for event in events(reply)] == ["queue_timeout"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_hang_up_frees_the_queue_and_the_slot(cluster, stream):
+    worker = await cluster.add_worker(limit=1, paused=True, pause_at=1)
+    running = cluster.complete(stream=stream, n=3)
+    await eventually(lambda: worker.generating)
+    queued = cluster.complete(stream=stream)
+    await cluster.until_queued(1)
+
+    queued.cancel()
+    await cluster.until_queued(0)
+    running.cancel()
+    await eventually(lambda: worker.generating == worker.status().running == cluster.view_of(worker).in_flight == 0)
+    assert len(worker.started) == 1
+
+
+async def test_choices_beyond_the_limit_run_in_turns(cluster):
+    worker = await cluster.add_worker(limit=2)
+    reply = (await cluster.complete(prompt=["a", "b"], n=3)).json()
+    assert [(choice["index"], choice["text"]) for choice in reply["choices"]] == [(i, counting(3)) for i in range(6)]
+    assert [(choice.prompt, choice.number) for choice in worker.started] == [
+        (Text(text), number) for text in "ab" for number in range(3)
+    ]
+    assert worker.most_at_once == 2
+    assert (reply["usage"]["prompt_tokens"], reply["usage"]["completion_tokens"]) == (10, 18)
+
+
+async def test_the_workers_semaphore_decides_between_gateways(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "HEARTBEAT_SECONDS", 600)  # so that only the announcement can free a slot
+    monkeypatch.setattr(limits, "SILENCE_SECONDS", 2400)
+    async with running_cluster() as other:
+        worker = await cluster.add_worker(limit=2, also=[other.url])
+        await eventually(lambda: other.view_of(worker))
+        replies = await asyncio.gather(*(gateway.complete(max_tokens=20) for gateway in [cluster, other] * 20))
+        assert {reply.json()["choices"][0]["text"] for reply in replies} == {counting(20)}
+        assert worker.most_at_once == 2
+
+
+async def test_a_prompt_too_long_for_one_worker_goes_to_another(cluster):
+    await cluster.add_worker(context_length=10, speed=99)
+    await cluster.add_worker(context_length=100, name="roomy")
+    assert (await cluster.complete(prompt="x" * 50)).headers["x-muster-worker"] == "roomy"
+    assert error_of(await cluster.complete(prompt="x" * 500, stream=True)) == (400, "context_length_exceeded")
+
+
+async def test_a_backend_that_raises_costs_one_request(cluster, caplog):
+    worker = await cluster.add_worker(limit=2)
+    assert error_of(await cluster.complete(prompt="break", n=3)) == (500, "worker_error")
+    streamed = await cluster.complete(prompt="break", stream=True)
+    assert streamed_text(streamed) == "0 "
+    assert events(streamed)[-1]["error"]["code"] == "worker_error"
+    assert all(choice["finish_reason"] is None for event in events(streamed) for choice in event.get("choices", ()))
+    assert worker.status().running == cluster.view_of(worker).in_flight == 0
+    assert "ZeroDivisionError" in caplog.text and "break" not in caplog.text
+    assert (await cluster.complete()).status_code == 200
+
+
+async def test_a_reader_that_stops_is_dropped_and_stalls_nobody(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "STALL_SECONDS", 1)
+    worker = await cluster.add_worker(padding="x" * 50_000, paused=True, pause_at=1000)
+    body = b'{"model": "m", "prompt": "p", "stream": true, "max_tokens": 2000}'
+    _, writer = await cluster.send_raw(f"content-length: {len(body)}", body)
+    with contextlib.closing(writer):
+        await eventually(lambda: worker.started)
+        assert (await cluster.complete()).status_code == 200
+        await eventually(lambda: worker.status().running == 0)
+
+
+async def test_seeded_hang_ups_leak_nothing(cluster):
+    rng = random.Random(0)
+    workers = [await cluster.add_worker(limit=limit) for limit in (1, 3)]
+
+    async def call():
+        await asyncio.sleep(rng.random() * 0.3)
+        reply = cluster.complete(stream=rng.random() < 0.5, n=rng.randint(1, 4), max_tokens=rng.randint(1, 60))
+        await asyncio.wait([reply], timeout=rng.choice([0.001, 0.01, 0.1, 30]))
+        reply.cancel()
+        return reply.result().status_code if reply.done() else None
+
+    assert set(await asyncio.gather(*(call() for _ in range(80)))) == {200, None}
+    for worker in workers:
+        await eventually(lambda w=worker: w.generating == w.status().running == cluster.view_of(w).in_flight == 0)
+        assert worker.most_at_once <= worker.settings.limit
+    assert len(cluster.dispatcher.queue) == 0

@@ -1,0 +1,114 @@
+import asyncio
+
+import pytest
+
+from tests.support.cluster import counting, error_of, events, eventually, running_cluster, streamed_text
+
+
+async def until_paused(cluster, worker, choices=1):
+    """Until the gateway holds every token before the worker's pause."""
+
+    def tokens():
+        return [len(choice.token_ids) for job in cluster.view_of(worker).jobs.values() for choice in job.progress]
+
+    await eventually(lambda: tokens().count(worker.pause_at) == choices)
+
+
+async def test_a_reply_moves_with_nothing_missing_or_repeated(cluster):
+    first = await cluster.add_worker(name="first", paused=True, pause_at=4)
+    reply = cluster.complete(stream=True, n=2, max_tokens=9, stream_options={"include_usage": True})
+    await until_paused(cluster, first, choices=2)
+    second = await cluster.add_worker(name="second")
+    await first.stop()
+
+    response = await reply
+    assert streamed_text(response, 0) == streamed_text(response, 1) == counting(9)
+    assert response.headers["x-muster-worker"] == "first"
+    assert events(response)[-1]["muster"] == {"worker": "second", "backend": "scripted", "moves": 1}
+    assert events(response)[-1]["usage"]["completion_tokens"] == 18
+    assert [(c.progress.token_ids, c.progress.characters) for c in second.started] == [([0, 1, 2, 3], 8)] * 2
+    assert second.started[0].sampling.seed == first.started[0].sampling.seed
+
+
+async def test_a_moved_reply_goes_to_the_front_whatever_the_queues_bound():
+    async with running_cluster(max_queue=1) as cluster:
+        first = await cluster.add_worker(limit=1, paused=True, pause_at=1)
+        replies = [cluster.complete(prompt="moved")]
+        await until_paused(cluster, first)
+        replies.append(cluster.complete(prompt="waiting"))
+        await cluster.until_queued(1)
+        await cluster.remove_worker(first)
+        second = await cluster.add_worker(limit=1)
+        assert [reply.status_code for reply in await asyncio.gather(*replies)] == [200, 200]
+        assert [choice.prompt.text for choice in second.started] == ["moved", "waiting"]
+
+
+@pytest.mark.parametrize("unlike", [{"vocabulary": "letters"}, {"weights_version": "1"}])
+async def test_with_nowhere_to_resume_a_stream_ends_in_an_error_event(unlike):
+    async with running_cluster(queue_timeout=0.2) as cluster:
+        first = await cluster.add_worker(paused=True, pause_at=2)
+        reply = cluster.complete(stream=True)
+        await until_paused(cluster, first)
+        other = await cluster.add_worker(**unlike)
+        await first.stop()
+
+        response = await reply
+        *chunks, last = events(response)
+        assert streamed_text(response) == counting(2)
+        assert last["error"]["code"] == "queue_timeout"
+        assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
+        assert "[DONE]" not in response.text
+        assert not other.started
+
+
+@pytest.mark.parametrize(("tokens_sent", "status"), [(0, 200), (1, 503)])
+async def test_a_backend_that_cannot_resume_is_retried_only_from_the_start(cluster, tokens_sent, status):
+    first = await cluster.add_worker(paused=True, pause_at=tokens_sent, vocabulary=None)
+    reply = cluster.complete()
+    await eventually(lambda: first.generating)
+    (job,) = cluster.view_of(first).jobs.values()
+    await eventually(lambda: job.progress[0].characters == 2 * tokens_sent)
+    await cluster.add_worker()
+    await first.stop()
+    assert (await reply).status_code == status
+
+
+async def test_a_request_that_outlives_three_workers_without_a_token_is_failed(cluster):
+    worker = await cluster.add_worker(paused=True)
+    reply = cluster.complete()
+    for _ in range(3):
+        await eventually(lambda worker=worker: worker.generating)
+        doomed, worker = worker, await cluster.add_worker(paused=True)
+        await doomed.stop()
+    assert error_of(await reply) == (503, "worker_lost")
+    assert not worker.started
+
+
+async def test_a_model_is_unknown_then_listed_then_away(cluster):
+    async def names():
+        return [model["id"] for model in (await cluster.http.get("/v1/models")).json()["data"]]
+
+    assert error_of(await cluster.complete()) == (404, "model_not_found")
+    worker = await cluster.add_worker(loading=True)
+    assert await names() == []
+    assert (await cluster.http.get("/health")).status_code == 200
+    assert (await cluster.http.get("/ready")).status_code == 503
+
+    worker.loaded.set()
+    await eventually(names)
+    assert (await cluster.http.get("/ready")).status_code == 200
+    assert (await cluster.http.get("/v1/models/m")).json()["context_length"] == 1000
+    assert "Use one of: m." in (await cluster.complete(model="typo")).json()["error"]["message"]
+
+    await cluster.remove_worker(worker)
+    assert error_of(await cluster.complete()) == (503, "no_worker")
+    assert await names() == ["m"]
+    assert (await cluster.http.get("/ready")).status_code == 503
+
+
+async def test_requests_for_a_model_that_fails_to_load_are_answered(cluster):
+    worker = await cluster.add_worker(loading=True)
+    reply = cluster.complete()
+    await cluster.until_queued(1)
+    await worker.stop()
+    assert error_of(await reply) == (503, "no_worker")

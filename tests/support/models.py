@@ -1,0 +1,106 @@
+"""Small random models, and driving the cpu runner so that its logits can be seen."""
+
+import shutil
+from collections import defaultdict
+
+from common.generation import Sampling
+from workers.engine.scheduler import Scheduler
+from workers.engine.sequence import Sequence
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+# No size is a multiple of the kernels' 16 or 32.
+ODD_SIZES = {
+    "vocab_size": 203,
+    "hidden_size": 60,
+    "intermediate_size": 75,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.2,
+}
+
+
+def save_random_model(folder, family="llama", dtype="float32", shard_size="1GB", tokenizer_from=None, **options):
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **ODD_SIZES | options))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # biases start at 0 and norms at 1, which would hide mistakes
+                parameter.add_(0.3 * torch.randn_like(parameter))
+    model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
+    if tokenizer_from:
+        for name in ("tokenizer.json", "tokenizer_config.json"):
+            shutil.copy(tokenizer_from / name, folder)
+    return folder
+
+
+def cpu_runner(folder, cache_tokens=4096, threads=2, **options):
+    from workers.backends.cpu.runner import CpuRunner
+    from workers.models.config import read_decoder_config
+    from workers.models.weights import Weights
+    from workers.sources import open_checkpoint
+
+    checkpoint = open_checkpoint(str(folder))
+    config, weights = read_decoder_config(checkpoint.config), Weights(checkpoint.weight_files())
+    runner = CpuRunner(config, weights, cache_tokens=cache_tokens, threads=threads, **options)
+    runner.compile()
+    return runner
+
+
+def new_sequence(prompt, tokens, **sampling):
+    return Sequence(
+        token_ids=list(prompt),
+        prompt_length=len(prompt),
+        max_length=len(prompt) + tokens,
+        sampling=Sampling(**{"seed": 0} | sampling),
+    )
+
+
+class Run:
+    """Greedy replies to `prompts`, with the logits behind each token."""
+
+    def __init__(self, runner, prompts, tokens, budget=4096):
+        import numpy as np
+
+        scheduler, rows = Scheduler(runner.cache), defaultdict(list)
+        self.sequences = [new_sequence(prompt, tokens) for prompt in prompts]
+        for sequence in self.sequences:
+            scheduler.add(sequence)
+        while not scheduler.is_idle:
+            batch = scheduler.schedule(budget)
+            handle = runner.submit(batch)
+            for chunk, row in zip([chunk for chunk in batch if chunk.samples], handle[1], strict=True):
+                rows[chunk.sequence].append(row.copy())
+            scheduler.record(batch, runner.collect(handle))
+        self.logits = [np.stack(rows[sequence]) for sequence in self.sequences]
+        self.replies = [sequence.token_ids[sequence.prompt_length :] for sequence in self.sequences]
+        self.preemptions = scheduler.preemptions
+
+
+def reference_model(folder):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+
+
+def reference_greedy(model, prompt, tokens):
+    """transformers' own greedy reply and logits, in float32, ignoring end tokens."""
+    import torch
+
+    model.generation_config.eos_token_id = None
+    ids = torch.tensor([prompt])
+    result = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=tokens,
+        do_sample=False,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    return result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).numpy()

@@ -1,0 +1,138 @@
+"""The cpu backend against transformers in float32, and against itself bit for bit."""
+
+import os
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.support.models import Run, cpu_runner, reference_greedy, reference_model, save_random_model
+from workers.engine.paged_cache import PagedCache
+
+TOLERANCE = 1e-3
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+MODELS = {
+    "llama, biases, sharded": {"attention_bias": True, "mlp_bias": True, "shard_size": "40KB"},
+    "llama 3, tied, bfloat16": {
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        "head_dim": 32,
+        "rope_parameters": LLAMA3 | {"rope_theta": 500_000.0, "original_max_position_embeddings": 256},
+    },
+    "llama, ungrouped, linear": {"num_key_value_heads": 6, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "mistral, window, float16": {"family": "mistral", "dtype": "float16", "sliding_window": 21},
+    "mistral, one kv head": {"family": "mistral", "sliding_window": None, "num_attention_heads": 15}
+    | {"num_key_value_heads": 1, "head_dim": 6},
+    "qwen2, some windows": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 40,
+        "max_window_layers": 1,
+    },
+    "qwen2, yarn, tied": {"family": "qwen2", "rope_parameters": YARN, "tie_word_embeddings": True, "dtype": "float16"},
+    "qwen3, bfloat16": {"family": "qwen3", "dtype": "bfloat16", "head_dim": 24},
+    "qwen3, tuned yarn, biases": {
+        "family": "qwen3",
+        "head_dim": 48,
+        "attention_bias": True,
+        "rope_parameters": YARN | {"beta_fast": 16.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5},
+    },
+}
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(203), k=length)
+
+
+@pytest.fixture(scope="module", params=["SmolLM2-135M", *MODELS])
+def model(request, tmp_path_factory, smol_folder):
+    """Its folder, a short prompt and one of 2,000 tokens."""
+    if request.param in MODELS:
+        folder = save_random_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
+        return folder, random_prompt(9), random_prompt(2000)
+    tokenizer, rng = AutoTokenizer.from_pretrained(smol_folder), random.Random(0)
+    question = [{"role": "user", "content": "Why is the sky blue?"}]
+    ledger = " ".join(f"On day {day} the ship sailed {rng.randint(10, 300)} miles." for day in range(200))
+    short = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_dict=False)
+    return smol_folder, short, tokenizer.encode(ledger)[:2000]
+
+
+def test_greedy_output_and_logits_agree_with_transformers(model):
+    folder, short, long = model
+    assert len(long) == 2000
+    reference, ours = reference_model(folder), Run(cpu_runner(folder), [short, long], tokens=24, budget=512)
+    for prompt, reply, logits in zip([short, long], ours.replies, ours.logits, strict=True):
+        expected_reply, expected_logits = reference_greedy(reference, prompt, 24)
+        assert reply == expected_reply
+        assert np.abs(logits - expected_logits).max() < TOLERANCE
+
+
+def test_logits_are_bit_identical_however_they_are_computed(model):
+    folder, short, long = model
+    prompts = [long[:150], short, long[:70] + short, long[200:233], long[:150], long[300:301]]
+    runner = cpu_runner(folder)
+
+    def run(prompts, *, blocks=256, **options):
+        runner.cache = PagedCache(blocks, 16)  # a cold cache, over memory that earlier runs have written
+        return Run(runner, prompts, tokens=40, **options)
+
+    alone = [run([prompt]).logits[0] for prompt in prompts]
+    ways = {"batched": run(prompts), "chunked": run(prompts, budget=13), "preempted": run(prompts, blocks=15)}
+    run(prompts[:1])
+    ways["cached"] = Run(runner, prompts[:1], tokens=40)
+    ways["on one thread"] = Run(cpu_runner(folder, threads=1), prompts, tokens=40)
+
+    assert ways["preempted"].preemptions
+    assert ways["cached"].sequences[0].cached_tokens == 144
+    assert ways["batched"].sequences[4].cached_tokens == 144
+    for way, result in ways.items():
+        for logits, expected in zip(result.logits, alone, strict=False):
+            assert logits.tobytes() == expected.tobytes(), way
+
+
+def test_weights_can_be_converted_at_load(tmp_path):
+    prompts = [random_prompt(20)]
+    converted = cpu_runner(save_random_model(tmp_path / "wide"), dtype=torch.bfloat16)
+    widened = cpu_runner(save_random_model(tmp_path / "narrow", dtype="bfloat16"), dtype=torch.float32)
+    narrow = Run(cpu_runner(tmp_path / "narrow"), prompts, 1).logits[0]
+    assert np.array_equal(Run(widened, prompts, 1).logits[0], narrow)
+    # Norms are never narrowed, so this one is only close.
+    assert 0 < np.abs(Run(converted, prompts, 1).logits[0] - narrow).max() < 0.2
+
+
+def test_infinities_left_in_a_block_harm_no_later_request(tmp_path):
+    from safetensors.torch import load_file, save_file
+
+    weights = load_file(save_random_model(tmp_path) / "model.safetensors")
+    weights["model.embed_tokens.weight"][7] = torch.inf
+    save_file(weights, tmp_path / "model.safetensors")
+    runner, healthy = cpu_runner(tmp_path, cache_tokens=32), [[1, 2, 3]]
+    expected = Run(runner, healthy, tokens=3).logits[0]
+
+    poisoned = Run(runner, [[7] * 15], tokens=1)
+    assert poisoned.replies == [[]]
+    assert np.array_equal(Run(runner, healthy, tokens=3).logits[0], expected)
+
+
+@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it names x86 features")
+def test_another_vector_unit_gives_the_same_bits_from_kernels_cached_between_starts(tmp_path):
+    folder = save_random_model(tmp_path / "model", **MODELS["qwen3, bfloat16"])
+    prompts = [random_prompt(length) for length in (1, 4, 45)]
+    script = f"""
+import sys, numpy
+from tests.support.models import Run, cpu_runner
+from workers.backends.cpu.kernels import linear, tiles
+numpy.save(sys.argv[1], Run(cpu_runner({str(folder)!r}), {prompts}, 5).logits)
+print(tiles.PANEL_ROWS, sum(linear.project.stats.cache_misses.values()))
+"""
+    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, "-c", script, tmp_path / "logits.npy"]
+    starts = [subprocess.check_output(command, env=os.environ | avx2, text=True).split() for _ in range(2)]
+    assert starts == [["6", "1"], ["6", "0"]]
+    assert np.array_equal(np.load(tmp_path / "logits.npy"), Run(cpu_runner(folder), prompts, 5).logits)

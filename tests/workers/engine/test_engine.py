@@ -1,0 +1,69 @@
+import asyncio
+import threading
+from contextlib import aclosing
+
+import pytest
+
+from common.errors import SetupError
+from tests.support.cluster import eventually
+from tests.support.models import new_sequence
+from tests.support.runners import PagedRunner, expected_reply
+from workers.engine.engine import Engine
+from workers.engine.pace import Pace
+from workers.engine.runner import Chunk
+
+
+async def started(runner):
+    engine = Engine(max_prefill_tokens=8)
+    assert await engine.start(lambda: runner) == runner.cache.capacity
+    return engine
+
+
+async def reply(engine, prompt, length):
+    return [token async for advance in engine.generate(new_sequence(prompt, length)) for token in advance.token_ids]
+
+
+async def test_sequences_come_and_go_while_others_run():
+    engine = await started(PagedRunner(200, 4))
+    async with aclosing(engine.generate(new_sequence([9], 700))) as abandoned:
+        await anext(abandoned)
+        replies = await asyncio.gather(*(reply(engine, [index] * 20, 10) for index in range(8)))
+    assert replies == [expected_reply([index] * 20, 10) for index in range(8)]
+    await eventually(lambda: engine.activity.used_tokens == 0)
+    assert engine.activity.steps and engine.activity.decode_tokens_per_s
+
+
+async def test_a_runner_that_cannot_load_says_why():
+    def load():
+        raise SetupError("too large")
+
+    with pytest.raises(SetupError, match="too large"):
+        await Engine(8).start(load)
+
+
+async def test_a_dead_thread_is_noticed():
+    engine = await started(PagedRunner(10, 4, yields=lambda: 1 // 0))
+    waiting = asyncio.create_task(reply(engine, [1], 5))
+    with pytest.raises(ZeroDivisionError):
+        await engine.watch()
+    waiting.cancel()
+
+
+async def test_a_stuck_thread_is_noticed_and_an_idle_one_is_not(monkeypatch):
+    monkeypatch.setattr("workers.engine.engine.STUCK_SECONDS", 0.1)
+    engine = await started(PagedRunner(10, 4, yields=threading.Event().wait))
+    watching = asyncio.create_task(engine.watch())
+    await asyncio.sleep(0.3)
+    assert not watching.done()
+    waiting = asyncio.create_task(reply(engine, [1], 5))
+    with pytest.raises(RuntimeError, match="no step"):
+        await watching
+    waiting.cancel()
+
+
+@pytest.mark.parametrize(("seconds", "beside_streams", "alone"), [(0.01, 512, 512), (0.2, 100, 512), (10, 16, 20)])
+def test_a_slow_device_takes_smaller_bites_of_a_prompt(seconds, beside_streams, alone):
+    pace = Pace()
+    pace.measure([Chunk(None, 0, 100, samples=False)], seconds)
+    assert pace.prefill_budget(512, beside_streams=True) == beside_streams
+    assert pace.prefill_budget(512, beside_streams=False) == alone

@@ -1,0 +1,142 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.models import new_sequence
+from tests.support.runners import PagedRunner, PerSequenceRunner, expected_reply
+from workers.engine.runner import Sampled
+from workers.engine.scheduler import Scheduler
+
+# Few distinct tokens and a choice of beginnings, so that prefixes are often shared.
+prompts = st.builds(
+    lambda head, tail: head + tail,
+    st.sampled_from([[], [0] * 5, [0] * 9, [1, 2] * 4]),
+    st.lists(st.integers(0, 2), min_size=1, max_size=8),
+)
+requests = st.fixed_dictionaries(
+    {
+        "prompt": prompts,
+        "length": st.integers(1, 12),
+        "stops": st.sampled_from([(), (), (2,)]),
+        "arrives": st.integers(0, 12),
+        "leaves_after": st.none() | st.integers(0, 10),
+    }
+)
+LONGEST = 9 + 8 + 12
+
+
+def step(scheduler, runner, budget=100):
+    batch = scheduler.schedule(budget)
+    return batch, scheduler.record(batch, runner.collect(runner.submit(batch)))
+
+
+def play(runner, plan, budget):
+    scheduler, sequences, replies, finished = Scheduler(runner.cache), {}, {}, set()
+    for now in range(5000):
+        for index, request in enumerate(plan):
+            if request["arrives"] == now:
+                sequences[index] = new_sequence(request["prompt"], request["length"], stop_token_ids=request["stops"])
+                scheduler.add(sequences[index])
+            if request["leaves_after"] == now - request["arrives"]:
+                scheduler.remove(sequences[index])
+        if scheduler.is_idle:
+            if len(sequences) == len(plan):
+                break
+            continue
+        decoding = [sequence for sequence in scheduler.running if sequence.uncomputed == 1]
+        oldest = min(scheduler.running, key=lambda sequence: sequence.arrival, default=None)
+        batch, advances = step(scheduler, runner, budget)
+
+        sizes = {chunk.sequence: chunk.stop - chunk.start for chunk in batch}
+        assert sizes and all(sizes.values()), "every step does something"
+        assert sum(size for size in sizes.values() if size > 1) <= budget
+        assert oldest not in scheduler.waiting, "the oldest is never preempted"
+        assert all(sequence in sizes or sequence in scheduler.waiting for sequence in decoding), "no stream is frozen"
+        assert runner.cache.used <= runner.cache.capacity
+        for advance in advances:
+            assert advance.sequence not in finished
+            replies.setdefault(advance.sequence, []).extend(advance.token_ids)
+            if advance.finish_reason:
+                finished.add(advance.sequence)
+
+    assert scheduler.is_idle and runner.cache.used == 0
+    for index, request in enumerate(plan):
+        reply = replies.get(sequences[index], [])
+        expected = expected_reply(request["prompt"], request["length"], request["stops"])
+        assert sequences[index] in finished or request["leaves_after"] is not None
+        assert reply == (expected if sequences[index] in finished else expected[: len(reply)])
+
+
+@given(
+    st.lists(requests, min_size=1, max_size=10),
+    st.integers(1, 5),
+    st.integers(0, 6),
+    st.integers(1, 20),
+    st.sampled_from([[1], [1, 0, 3], [2]]),
+)
+def test_any_traffic_gets_the_right_replies_from_a_paged_cache(plan, block_tokens, spare_blocks, budget, yields):
+    runner = PagedRunner(-(-LONGEST // block_tokens) + spare_blocks, block_tokens, itertools.cycle(yields).__next__)
+    play(runner, plan, budget)
+
+
+@given(st.lists(requests, min_size=1, max_size=10), st.integers(LONGEST, 3 * LONGEST), st.integers(1, 20))
+def test_any_traffic_gets_the_right_replies_from_a_cache_for_each_sequence(plan, capacity, budget):
+    play(PerSequenceRunner(capacity), plan, budget)
+
+
+def started(runner, *sequences):
+    scheduler = Scheduler(runner.cache)
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return scheduler
+
+
+@pytest.mark.parametrize("budget", [7, 1000])
+def test_requests_that_arrive_together_compute_their_prefix_once(budget):
+    runner, shared = PagedRunner(100, 4), list(range(40))
+    sequences = [new_sequence([*shared, 100 + index], 1) for index in range(6)]
+    scheduler = started(runner, *sequences)
+    while not scheduler.is_idle:
+        step(scheduler, runner, budget)
+    assert runner.computed_tokens == 40 + 6
+    assert [sequence.cached_tokens for sequence in sequences] == [0] + [40] * 5
+
+
+def test_a_later_turn_reuses_the_reply_too():
+    runner, first = PagedRunner(100, 4), new_sequence(range(10), 11)
+    scheduler = started(runner, first)
+    while not scheduler.is_idle:
+        step(scheduler, runner)
+    scheduler.add(second := new_sequence([*first.token_ids, 7], 1))
+    step(scheduler, runner)
+    assert second.cached_tokens == 20
+
+
+def test_a_short_prompt_does_not_wait_out_a_long_one():
+    runner, long, short = PagedRunner(300, 4), new_sequence(range(1000), 1), new_sequence([5] * 30, 1)
+    scheduler = started(runner, long, short)
+    for _ in range(4):
+        step(scheduler, runner, budget=16)
+    assert scheduler.running == [long]
+    assert long.computed == 4 * 16 - 30
+
+
+def test_pressure_preempts_the_youngest():
+    runner, old, young = PagedRunner(6, 4), new_sequence([1] * 4, 20), new_sequence([2] * 4, 20)
+    scheduler = started(runner, old, young)
+    while not scheduler.preemptions:
+        step(scheduler, runner)
+    assert (scheduler.running, scheduler.waiting) == ([old], [young])
+
+
+def test_a_fault_ends_one_sequence_and_publishes_nothing_of_it():
+    runner, faulty, healthy = PagedRunner(20, 4), new_sequence([1] * 9, 5), new_sequence([2] * 9, 5)
+    scheduler = started(runner, faulty, healthy)
+    advances = scheduler.record(scheduler.schedule(100), [Sampled(fault="NaN"), Sampled([0])])
+    assert [(advance.fault, advance.token_ids) for advance in advances] == [("NaN", []), (None, [0])]
+    assert scheduler.running == [healthy]
+    scheduler.add(retry := new_sequence([1] * 9, 5))
+    scheduler.schedule(100)
+    assert retry.cached_tokens == 0
