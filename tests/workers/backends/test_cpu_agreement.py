@@ -86,7 +86,8 @@ def test_logits_are_bit_identical_however_they_are_computed(model):
     ways = {"batched": run(prompts), "chunked": run(prompts, budget=13), "preempted": run(prompts, blocks=15)}
     run(prompts[:1])
     ways["cached"] = Run(runner, prompts[:1], tokens=40)
-    ways["on one thread"] = Run(cpu_runner(folder, threads=1), prompts, tokens=40)
+    for threads in (1, 5):
+        ways[f"on {threads} threads"] = Run(cpu_runner(folder, threads=threads), prompts, tokens=40)
 
     assert ways["preempted"].preemptions
     assert ways["cached"].sequences[0].cached_tokens == 144
@@ -127,9 +128,9 @@ def test_another_vector_unit_gives_the_same_bits_from_kernels_cached_between_sta
     script = f"""
 import sys, numpy
 from tests.support.models import Run, cpu_runner
-from workers.backends.cpu.kernels import linear, tiles
+from workers.backends.cpu.kernels import blocks, tiles
 numpy.save(sys.argv[1], Run(cpu_runner({str(folder)!r}), {prompts}, 5).logits)
-print(tiles.PANEL_ROWS, sum(linear.project.stats.cache_misses.values()))
+print(tiles.PANEL_ROWS, sum(blocks.add_mlp.stats.cache_misses.values()))
 """
     avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", script, tmp_path / "logits.npy"]

@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from workers.backends.cpu.kernels.attention import BLOCK_TOKENS, attend, rotate_and_store
-from workers.backends.cpu.kernels.linear import ADD, GATE, WRITE, project, rms_norm
+from workers.backends.cpu.kernels.attention import BLOCK_TOKENS
+from workers.backends.cpu.kernels.blocks import Norm, add_attention, add_mlp, normed_product
+from workers.backends.cpu.kernels.linear import WRITE
 from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
+from workers.backends.cpu.kernels.team import Board
 from workers.backends.cpu.kernels.tiles import PANEL
-from workers.backends.cpu.packing import PackedLinear, Packer, padded_vector, round_up, untouched_memory
+from workers.backends.cpu.packing import Packer, padded_vector, round_up, unpack_rows, untouched_memory
 from workers.models.config import DecoderConfig
 from workers.models.decoder import AttentionWeights, Linear, MlpWeights
 
@@ -30,11 +32,11 @@ def cache_bytes_per_token(config: DecoderConfig) -> int:
 
 
 class CpuDevice:
-    def __init__(self, config: DecoderConfig, dtype: torch.dtype | None, blocks: int, threads: int) -> None:
+    def __init__(self, config: DecoderConfig, dtype: torch.dtype | None, blocks: int, board: Board) -> None:
         self._config = config
         self._packer = Packer(dtype)
         self._blocks = blocks
-        self._threads = threads
+        self._board = board
 
     def embedding(self, table: torch.Tensor) -> Callable[[Step], Floats]:
         self._embedding = packed = self._packer.pack(Linear(table))
@@ -42,58 +44,53 @@ class CpuDevice:
 
         def embed(step: Step) -> Floats:
             hidden = np.zeros((len(step.token_ids), round_up(size, PANEL)), np.float32)
-            hidden[:, :size] = packed.rows(step.token_ids)
+            hidden[:, :size] = unpack_rows(packed, step.token_ids)
             return hidden
 
         return embed
 
     def attention(self, layer: int, weights: AttentionWeights) -> Callable[[Floats, Step], Floats]:
         config = self._config
-        norm = padded_vector(weights.norm)
-        qkv = self._packer.pack(weights.query, weights.key, weights.value)
-        output = self._packer.pack(weights.output)
-        head_norms = (torch.stack(weights.head_norms) if weights.head_norms else torch.empty(2, 0)).float().numpy()
+        head_norms = torch.stack(weights.head_norms) if weights.head_norms else torch.empty(2, 0)
+        packed = (
+            self._norm(weights.norm),
+            self._packer.pack(weights.query, weights.key, weights.value),
+            head_norms.float().numpy(),
+            self._packer.pack(weights.output),
+        )
         keys = self._cache_pages(config.head_size, BLOCK_TOKENS)
         values = self._cache_pages(BLOCK_TOKENS, round_up(config.head_size, LANES))
         window = config.windows[layer] or config.context_length
 
         def attention_block(hidden: Floats, step: Step) -> Floats:
-            heads = self._project_normed(hidden, norm, qkv, WRITE)
-            queries = rotate_and_store(
-                heads, config.heads, head_norms, config.norm_epsilon, step.rotation, step.slots, keys, values
-            )
-            mixed = attend(queries, keys, values, step.positions, step.tiles, step.tables, window, self._threads)
-            project(hidden, mixed, *output, ADD, self._threads)
+            places = (step.positions, step.slots, step.rotation, step.tiles, step.tables)
+            add_attention(self._board, hidden, packed, (keys, values), config.heads, window, places)
             return hidden
 
         return attention_block
 
     def mlp(self, weights: MlpWeights) -> Callable[[Floats], Floats]:
-        norm = padded_vector(weights.norm)
-        gated = self._packer.pack_gated(weights.gate, weights.up)
-        down = self._packer.pack(weights.down)
+        norm = self._norm(weights.norm)
+        gated, down = self._packer.pack_gated(weights.gate, weights.up), self._packer.pack(weights.down)
 
         def mlp_block(hidden: Floats) -> Floats:
-            project(hidden, self._project_normed(hidden, norm, gated, GATE), *down, ADD, self._threads)
+            add_mlp(self._board, hidden, norm, gated, down)
             return hidden
 
         return mlp_block
 
     def head(self, norm: torch.Tensor, table: torch.Tensor | None) -> Callable[[Floats, Step], Floats]:
-        scale = padded_vector(norm)
+        scale = self._norm(norm)
         packed = self._embedding if table is None else self._packer.pack(Linear(table))
 
         def logits(hidden: Floats, step: Step) -> Floats:
-            padded = self._project_normed(hidden[step.sampled], scale, packed, WRITE)
+            padded = normed_product(self._board, hidden[step.sampled], scale, packed, WRITE)
             return padded[:, : self._config.vocab_size]
 
         return logits
 
-    def _project_normed(self, hidden: Floats, norm: Floats, linear: PackedLinear, finish: int) -> Floats:
-        out = np.empty((len(hidden), len(linear.panels) * (LANES if finish == GATE else PANEL)), np.float32)
-        normed = rms_norm(hidden, norm, self._config.hidden_size, self._config.norm_epsilon)
-        project(out, normed, *linear, finish, self._threads)
-        return out
+    def _norm(self, weight: torch.Tensor) -> Norm:
+        return padded_vector(weight), self._config.hidden_size, self._config.norm_epsilon
 
     def _cache_pages(self, rows: int, columns: int) -> Floats:
         shape = (self._blocks, self._config.kv_heads, rows, columns)

@@ -2,6 +2,8 @@
 
 import logging
 
+import torch
+
 from common.errors import SetupError
 from workers import machine
 from workers.backends.cpu.device import cache_bytes_per_token
@@ -31,6 +33,7 @@ def load_runner(
     weights = Weights(checkpoint.weight_files())
     tokens = cache_tokens((dtype or weights.dtype(EMBEDDING)).itemsize)
     threads = settings.threads or machine.usable_cores()
+    torch.set_num_threads(threads)  # for packing the weights
     with progress_bar(f"Loading {settings.model_path}", config.layers, "layer") as bar:
         runner = CpuRunner(
             config, weights, cache_tokens=tokens, threads=threads, dtype=dtype, on_layer_loaded=bar.update

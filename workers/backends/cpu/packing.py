@@ -2,13 +2,12 @@
 
 import contextlib
 import mmap
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from workers.backends.cpu.kernels.linear import Panels
+from workers.backends.cpu.kernels.blocks import PackedLinear
 from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
 from workers.backends.cpu.kernels.tiles import PANEL
 from workers.models.decoder import Linear
@@ -17,18 +16,14 @@ _KERNEL_DTYPES = {torch.bfloat16: np.uint32, torch.float16: np.uint16, torch.flo
 _SLAB_BYTES = 256 << 20
 
 
-class PackedLinear(NamedTuple):
-    panels: Panels
-    bias: Floats
-
-    def rows(self, ids: Ints) -> Floats:
-        """Rows of the original matrix, so that a tied embedding needs no second copy."""
-        panel, column = np.divmod(ids, PANEL)
-        if self.panels.dtype == np.uint32:
-            pairs = self.panels[panel, :, column % LANES]
-            return np.where((column < LANES)[:, None], pairs << 16, pairs & 0xFFFF0000).view(np.float32)
-        found = self.panels[panel, :, column]
-        return (found.view(np.float16) if found.dtype == np.uint16 else found).astype(np.float32)
+def unpack_rows(linear: PackedLinear, ids: Ints) -> Floats:
+    """Rows of the original matrix, so that a tied embedding needs no second copy."""
+    panels, (panel, column) = linear[0], np.divmod(ids, PANEL)
+    if panels.dtype == np.uint32:
+        pairs = panels[panel, :, column % LANES]
+        return np.where((column < LANES)[:, None], pairs << 16, pairs & 0xFFFF0000).view(np.float32)
+    found = panels[panel, :, column]
+    return (found.view(np.float16) if found.dtype == np.uint16 else found).astype(np.float32)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -66,7 +61,7 @@ class Packer:
         else:
             target.view(count, depth, PANEL).copy_(weight.view(count, PANEL, depth).transpose(1, 2))
         bias = padded_vector(torch.cat([_bias(part) for part in stacked]))
-        return PackedLinear(memory.view(_KERNEL_DTYPES[dtype]).reshape(count, depth, -1), bias)
+        return memory.view(_KERNEL_DTYPES[dtype]).reshape(count, depth, -1), bias
 
     def pack_gated(self, gate: Linear, up: Linear) -> PackedLinear:
         """Each panel holds 16 gates and the 16 values that they gate."""

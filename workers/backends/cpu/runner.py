@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-import numba
 import numpy as np
 import torch
 
@@ -11,6 +10,7 @@ from workers.backends.cpu.device import CpuDevice, Step
 from workers.backends.cpu.kernels.attention import BLOCK_TOKENS, rotations
 from workers.backends.cpu.kernels.jit import compilation_lock
 from workers.backends.cpu.kernels.simd import Floats
+from workers.backends.cpu.kernels.team import Team
 from workers.backends.cpu.kernels.tiles import ATTENTION_ROWS
 from workers.backends.sampling import sample
 from workers.engine.paged_cache import PagedCache
@@ -32,19 +32,18 @@ class CpuRunner:
         dtype: torch.dtype | None = None,
         on_layer_loaded: Callable[[], object] = lambda: None,
     ) -> None:
-        threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        numba.set_num_threads(threads)
-        torch.set_num_threads(threads)
+        self._team = Team(threads)
         blocks = -(-cache_tokens // BLOCK_TOKENS)
         self.cache = PagedCache(blocks, BLOCK_TOKENS)
         self._config = config
-        self._decoder = Decoder(config, weights, CpuDevice(config, dtype, blocks, threads), on_layer_loaded)
+        self._decoder = Decoder(config, weights, CpuDevice(config, dtype, blocks, self._team.board), on_layer_loaded)
 
     def compile(self) -> None:
         """Builds the kernels, or loads them from an earlier start, so that no request waits for that."""
         sequence = Sequence(token_ids=[0], prompt_length=1, max_length=2, sampling=Sampling(seed=0))
         self.cache.admit(sequence)
         with compilation_lock():
+            self._team.start()
             self._decoder.logits(self._step([Chunk(sequence, 0, 1, samples=True)]))
         self.cache.release(sequence)
 

@@ -1,13 +1,8 @@
-import os
 from typing import Any
 
 from workers.engine.runner import Runner
 from workers.engine_worker import EngineWorker, ModelSizes
 from workers.models.checkpoint import Checkpoint
-
-# How long an idle OpenMP thread spins before it sleeps: long enough to bridge the gap between two kernels,
-# and no longer, since it holds a core that the gateway or another worker could use.
-_SPIN_COUNT = "3000"
 
 
 class CpuWorker(EngineWorker):
@@ -18,7 +13,6 @@ class CpuWorker(EngineWorker):
     def inspect(self, checkpoint: Checkpoint) -> ModelSizes:
         from workers.models.config import read_decoder_config
 
-        os.environ.setdefault("GOMP_SPINCOUNT", _SPIN_COUNT)  # read when torch is first imported
         self._config = read_decoder_config(checkpoint.config)
         return ModelSizes(self._config.vocab_size, self._config.context_length)
 

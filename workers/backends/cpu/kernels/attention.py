@@ -8,14 +8,12 @@ key/value head lie together, and a tile reads the cache once for several of them
 import math
 
 import numpy as np
-from numba import prange
 
 from workers.backends.cpu.kernels.jit import kernel
 from workers.backends.cpu.kernels.simd import (
     LANES,
     Floats,
     Ints,
-    claim,
     exp,
     lane_max,
     lane_sum,
@@ -24,12 +22,13 @@ from workers.backends.cpu.kernels.simd import (
     splat,
     store,
 )
+from workers.backends.cpu.kernels.team import Board, claim, teamwork
 from workers.backends.cpu.kernels.tiles import ATTENTION_ROWS, score_tile, value_tile
 
 BLOCK_TOKENS = LANES
 
 
-@kernel()
+@kernel
 def rotations(positions: Ints, frequencies: Floats, scale: float) -> Floats:
     """[token][cosine, sine][dim / 2]. Angles are rounded to float32, as they were in training."""
     out = np.empty((len(positions), 2, len(frequencies)), np.float32)
@@ -41,7 +40,7 @@ def rotations(positions: Ints, frequencies: Floats, scale: float) -> Floats:
     return out
 
 
-@kernel()
+@kernel
 def _rotate(head: Floats, norm: Floats, epsilon: float, rotation: Floats) -> None:
     if len(norm):
         squares = 0.0
@@ -57,17 +56,24 @@ def _rotate(head: Floats, norm: Floats, epsilon: float, rotation: Floats) -> Non
         low[index], high[index] = (low[index] * cosine - high[index] * sine, high[index] * cosine + low[index] * sine)
 
 
-@kernel(parallel=True)
+@teamwork
 def rotate_and_store(
-    qkv: Floats, heads: int, norms: Floats, epsilon: float, rotation: Floats, slots: Ints, keys: Floats, values: Floats
-) -> Floats:
-    """Writes each token's keys and values to its slot, and returns queries as [kv head][row][dim]."""
-    _, kv_heads, size, _ = keys.shape
-    group = heads // kv_heads
-    scale = np.float32(1 / math.sqrt(size))
-    queries = np.empty((kv_heads, len(qkv) * group, size), np.float32)
-    for unsigned in prange(len(qkv)):
-        token = np.int64(unsigned)
+    board: Board,
+    queries: Floats,
+    qkv: Floats,
+    norms: Floats,
+    epsilon: float,
+    rotation: Floats,
+    slots: Ints,
+    keys: Floats,
+    values: Floats,
+) -> None:
+    """Writes each token's keys and values to its slot, and its queries to `queries`, [kv head][row][dim]."""
+    kv_heads, rows, size = queries.shape
+    group = rows // len(qkv)
+    heads, scale = group * kv_heads, np.float32(1 / math.sqrt(size))
+    token = claim(board) * BLOCK_TOKENS  # a run of tokens at a time, since their keys share cache lines
+    while token < len(qkv):
         block, place = divmod(slots[token], BLOCK_TOKENS)
         for head in range(heads + 2 * kv_heads):
             source = qkv[token, head * size : (head + 1) * size]
@@ -85,10 +91,12 @@ def rotate_and_store(
                 value = values[block, head - heads - kv_heads, place]
                 for index in range(size):
                     value[index] = source[index]
-    return queries
+        token += 1
+        if token % BLOCK_TOKENS == 0:
+            token = claim(board) * BLOCK_TOKENS
 
 
-@kernel()
+@kernel
 def _exponentiate(scores: Floats, start: int, stop: int, first_seen: int, last_seen: int) -> float:
     """Softmax without the division, over `scores[start:stop]`, in place. Returns the sum."""
     for index in range(start, first_seen):
@@ -106,64 +114,68 @@ def _exponentiate(scores: Floats, start: int, stop: int, first_seen: int, last_s
     return lane_sum(total)  # type: ignore[no-any-return]
 
 
-@kernel(parallel=True)
+@teamwork
 def attend(
-    queries: Floats, keys: Floats, values: Floats, positions: Ints, tiles: Ints, tables: Ints, window: int, threads: int
-) -> Floats:
-    """[token][head * dim]. `tiles` holds (first row, rows, where the sequence's blocks start in `tables`)."""
+    board: Board,
+    out: Floats,
+    queries: Floats,
+    keys: Floats,
+    values: Floats,
+    positions: Ints,
+    tiles: Ints,
+    tables: Ints,
+    window: int,
+) -> None:
+    """`out` is [token][head * dim]. A tile is its first row, its rows, and where its blocks start in `tables`."""
     kv_heads, all_rows, size = queries.shape
     group, padded = all_rows // len(positions), values.shape[3]
     # An odd number of vectors, so that a tile's rows do not compete for one set of the cache.
     width = (positions.max() // BLOCK_TOKENS + 1 | 1) * BLOCK_TOKENS
-    out = np.empty((len(positions), kv_heads * group * size), np.float32)
-    counter = np.zeros(1, np.int64)
-    for _ in prange(threads):
-        scores = np.empty(ATTENTION_ROWS * width, np.float32)
-        sums = np.empty(ATTENTION_ROWS * padded, np.float32)
-        totals = np.empty(ATTENTION_ROWS, np.float32)
-        item = claim(counter)
-        while item < kv_heads * len(tiles):
-            head, tile = divmod(item, len(tiles))
-            first_row, rows, table = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
-            length = positions[(first_row + rows - 1) // group] + 1
-            first_block = max(0, positions[first_row // group] + 1 - window) // BLOCK_TOKENS
-            end_block = -(-length // BLOCK_TOKENS)
+    scores = np.empty(ATTENTION_ROWS * width, np.float32)
+    sums = np.empty(ATTENTION_ROWS * padded, np.float32)
+    totals = np.empty(ATTENTION_ROWS, np.float32)
+    item = claim(board)
+    while item < kv_heads * len(tiles):
+        head, tile = divmod(item, len(tiles))
+        first_row, rows, table = tiles[tile, 0], tiles[tile, 1], tiles[tile, 2]
+        length = positions[(first_row + rows - 1) // group] + 1
+        first_block = max(0, positions[first_row // group] + 1 - window) // BLOCK_TOKENS
+        end_block = -(-length // BLOCK_TOKENS)
 
-            query = (queries, (head * all_rows + first_row) * size, size)
-            for index in range(first_block, end_block):
-                page = tables[table + index] * kv_heads + head
-                following = tables[table + min(index + 1, end_block - 1)] * kv_heads + head
-                key = (keys, page * size * BLOCK_TOKENS, BLOCK_TOKENS)
-                ahead = (keys, following * size * BLOCK_TOKENS, BLOCK_TOKENS)
-                score_tile((scores, index * BLOCK_TOKENS, width), query, key, ahead, rows, size)
+        query = (queries, (head * all_rows + first_row) * size, size)
+        for index in range(first_block, end_block):
+            page = tables[table + index] * kv_heads + head
+            following = tables[table + min(index + 1, end_block - 1)] * kv_heads + head
+            key = (keys, page * size * BLOCK_TOKENS, BLOCK_TOKENS)
+            ahead = (keys, following * size * BLOCK_TOKENS, BLOCK_TOKENS)
+            score_tile((scores, index * BLOCK_TOKENS, width), query, key, ahead, rows, size)
 
-            for row in range(rows):
-                position, start = positions[(first_row + row) // group], row * width
-                totals[row] = _exponentiate(
-                    scores,
-                    start + first_block * BLOCK_TOKENS,
-                    start + end_block * BLOCK_TOKENS,
-                    start + position + 1 - window,
-                    start + position,
-                )
+        for row in range(rows):
+            position, start = positions[(first_row + row) // group], row * width
+            totals[row] = _exponentiate(
+                scores,
+                start + first_block * BLOCK_TOKENS,
+                start + end_block * BLOCK_TOKENS,
+                start + position + 1 - window,
+                start + position,
+            )
 
-            sums[:] = 0
-            for index in range(first_block, end_block):
-                page = tables[table + index] * kv_heads + head
-                following = tables[table + min(index + 1, end_block - 1)] * kv_heads + head
-                weights = (scores, index * BLOCK_TOKENS, width)
-                # The rest of the last block is another request's, and zero times its infinity is not zero.
-                depth = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
-                for column in range(0, padded, LANES):
-                    value = (values, page * BLOCK_TOKENS * padded + column, padded)
-                    ahead = (values, following * BLOCK_TOKENS * padded + column, padded)
-                    value_tile((sums, column, padded), weights, value, ahead, rows, depth)
+        sums[:] = 0
+        for index in range(first_block, end_block):
+            page = tables[table + index] * kv_heads + head
+            following = tables[table + min(index + 1, end_block - 1)] * kv_heads + head
+            weights = (scores, index * BLOCK_TOKENS, width)
+            # The rest of the last block is another request's, and zero times its infinity is not zero.
+            depth = min(BLOCK_TOKENS, length - index * BLOCK_TOKENS)
+            for column in range(0, padded, LANES):
+                value = (values, page * BLOCK_TOKENS * padded + column, padded)
+                ahead = (values, following * BLOCK_TOKENS * padded + column, padded)
+                value_tile((sums, column, padded), weights, value, ahead, rows, depth)
 
-            for row in range(rows):
-                token, member = divmod(first_row + row, group)
-                target = out[token, (head * group + member) * size :]
-                source, total = sums[row * padded :], totals[row]
-                for index in range(size):
-                    target[index] = source[index] / total
-            item = claim(counter)
-    return out
+        for row in range(rows):
+            token, member = divmod(first_row + row, group)
+            target = out[token, (head * group + member) * size :]
+            source, total = sums[row * padded :], totals[row]
+            for index in range(size):
+                target[index] = source[index] / total
+        item = claim(board)

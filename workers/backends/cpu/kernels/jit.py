@@ -35,19 +35,13 @@ def compilation_lock() -> FileLock:
     return FileLock(CACHE_FOLDER / "lock")
 
 
-def kernel(*, parallel: bool = False) -> Callable[[Function], Function]:
-    def compile_lazily(function: Function) -> Function:
-        usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
-        try:
-            jit = numba.njit(cache=True, nogil=True, error_model="numpy", parallel=parallel and _ONLY_PRANGE.copy())
-            return cast(Function, jit(function))
-        finally:
-            numba.config.CACHE_DIR = usual
-
-    return compile_lazily
-
-
-_ONLY_PRANGE = dict.fromkeys(["comprehension", "inplace_binop", "numpy", "reduction", "setitem"], False)
+def kernel(function: Function) -> Function:
+    """Compiles it at its first call, to run without the interpreter lock."""
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(CACHE_FOLDER)
+    try:
+        return cast(Function, numba.njit(cache=True, nogil=True, error_model="numpy")(function))
+    finally:
+        numba.config.CACHE_DIR = usual
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

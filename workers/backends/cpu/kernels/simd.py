@@ -151,14 +151,3 @@ def exp(_: Any, value: Any) -> Any:
         return builder.select(negligible, constant(0), builder.fmul(series, power))
 
     return vector(vector), emit
-
-
-@intrinsic
-def claim(_: Any, counter: Any) -> Any:
-    """The next work item. Threads take items as they go, so a slow or interrupted core delays nobody."""
-
-    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        pointer = emit_data(context, builder, counter, args[0])
-        return builder.atomic_rmw("add", pointer, ir.IntType(64)(1), "monotonic")
-
-    return types.int64(counter), emit
