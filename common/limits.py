@@ -1,5 +1,6 @@
 """The bounds that keep one caller, or one machine, from harming the rest."""
 
+HEAD_BYTES = 1 << 20
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
 CHOICES = 16
@@ -8,6 +9,7 @@ SEQUENCES = 2048  # prompts times choices, in one request
 QUEUE_BYTES = 256 << 20
 
 STALL_SECONDS = 60.0  # for an upload or a reader that makes no progress
+IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep one, so they never reuse one as it closes
 KEEP_ALIVE_SECONDS = 15.0  # the longest that a stream stays silent
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 4.0  # after which each end of a link gives up the other

@@ -9,6 +9,7 @@ from pathlib import Path
 import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from common import limits
 from common.errors import Problem
 from common.link import FRAME_BYTES
 from common.messages import CONTROLLER_PATH
@@ -16,8 +17,7 @@ from controller.app import ADMIN_PATH, create_controller
 from gateway.app import create_gateway
 from gateway.dispatcher import Dispatcher
 from gateway.settings import GatewaySettings
-
-_IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep one, so they never reuse a closing one
+from muster.connections import BoundedHttpProtocol
 
 
 class _Server(uvicorn.Server):
@@ -39,7 +39,7 @@ async def serving(
     config = uvicorn.Config(
         _one_port(controller, create_gateway(dispatcher, settings)),
         interface="asgi3",
-        http="httptools",
+        http=BoundedHttpProtocol,
         ws="websockets-sansio",
         ws_max_size=FRAME_BYTES,
         ws_ping_interval=None,
@@ -49,7 +49,7 @@ async def serving(
         access_log=False,
         proxy_headers=False,
         server_header=False,
-        timeout_keep_alive=_IDLE_CONNECTION_SECONDS,
+        timeout_keep_alive=limits.IDLE_CONNECTION_SECONDS,
         timeout_graceful_shutdown=2,
         ssl_certfile=certfile,
         ssl_keyfile=keyfile,

@@ -1,3 +1,4 @@
+import asyncio
 import contextlib
 import json
 
@@ -78,6 +79,32 @@ async def test_a_stalled_upload_is_ended(cluster, monkeypatch):
     reader, writer = await cluster.send_raw("content-length: 100", b"{")
     with contextlib.closing(writer):
         assert (await reader.read()).startswith(b"HTTP/1.1 408 ")
+
+
+@pytest.mark.parametrize("sent", [b"", b"GET /heal", b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\nGET /heal"])
+async def test_a_connection_that_never_completes_a_request_is_closed(cluster, monkeypatch, sent):
+    monkeypatch.setattr(limits, "IDLE_CONNECTION_SECONDS", 0.2)
+    reader, writer = await asyncio.open_connection("127.0.0.1", cluster.port)
+    with contextlib.closing(writer):
+        writer.write(sent)
+        assert (await reader.read()).count(b"200 OK") == sent.count(b"\r\n\r\n")
+
+
+async def test_slow_replies_and_links_are_not_idle_connections(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "IDLE_CONNECTION_SECONDS", 0.2)
+    worker = await cluster.add_worker(paused=True)
+    reply = cluster.complete()
+    await asyncio.sleep(0.5)
+    worker.gate.set()
+    assert (await reply).json()["muster"]["moves"] == 0
+
+
+async def test_endless_headers_are_refused(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "HEAD_BYTES", 1000)
+    reader, writer = await asyncio.open_connection("127.0.0.1", cluster.port)
+    with contextlib.closing(writer):
+        writer.write(b"GET /health HTTP/1.1\r\nx: " + b"x" * 2000)
+        assert b" 400 " in await reader.readline()
 
 
 async def test_unknown_routes_have_the_error_shape(cluster):
