@@ -23,6 +23,8 @@ from common.logs import start_logging
 # A child's main function takes its settings, and a function to call when it is ready.
 ChildMain = Callable[[bytes, Callable[[], None]], None]
 
+# Ctrl-C reaches the whole process group. The parent acts on it, and its children follow.
+_BOOTSTRAP = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import {__name__} as c; c.run_as_child()"
 _READY = b"ready\n"
 _EXIT_SECONDS = 3
 
@@ -51,9 +53,9 @@ async def child_process(main: str, settings: bytes) -> AsyncIterator[Child]:
     with contextlib.closing(writer):
         with theirs:
             # -P keeps the working folder off the import path: it may hold a `common` of the user's own.
-            command = [sys.executable, "-P", "-m", __name__, main, str(theirs.fileno())]
+            command = [sys.executable, "-P", "-c", _BOOTSTRAP, main, str(theirs.fileno())]
             process = await asyncio.create_subprocess_exec(
-                *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+                *command, stdin=asyncio.subprocess.DEVNULL, pass_fds=[theirs.fileno()]
             )
         try:
             writer.write(len(settings).to_bytes(4) + settings)
@@ -76,7 +78,8 @@ def _exit(status: int) -> NoReturn:
     os._exit(status)
 
 
-def _run_as_child(main: str, descriptor: int) -> NoReturn:
+def run_as_child() -> NoReturn:
+    main, descriptor = sys.argv[1], int(sys.argv[2])
     start_logging()
     parent = socket.socket(fileno=descriptor)
     parent.setblocking(True)
@@ -98,10 +101,6 @@ def _run_as_child(main: str, descriptor: int) -> NoReturn:
         parent.sendall(" ".join(str(error).splitlines()).encode(errors="replace")[:4000] + b"\n")
         _exit(1)
     except BaseException:
-        logging.getLogger("common.children").exception("The process failed.")
+        logging.getLogger(__name__).exception("The process failed.")
         _exit(1)
     _exit(0)
-
-
-if __name__ == "__main__":
-    _run_as_child(sys.argv[1], int(sys.argv[2]))

@@ -5,10 +5,13 @@ import shlex
 import socket
 from dataclasses import dataclass
 
+import psutil
+
 from common.addresses import http_url, is_loopback
 from muster.credentials import Credentials
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_VIRTUAL_INTERFACES = ("br-", "bridge", "cni", "docker", "podman", "veth", "virbr")
 
 
 @dataclass(frozen=True)
@@ -23,8 +26,20 @@ class Endpoint:
 
     @property
     def remote_url(self) -> str:
+        if self.secure:  # a certificate is made out to a name
+            return http_url(socket.gethostname(), self.port, secure=True)
         is_specific = self.host not in _EVERYWHERE and not is_loopback(self.host)
-        return http_url(self.host if is_specific else socket.gethostname(), self.port, secure=self.secure)
+        return http_url(self.host if is_specific else _network_address(), self.port, secure=False)
+
+
+def _network_address() -> str:
+    """A guess at how other machines reach this one. Its name often does not resolve there."""
+    for interface, addresses in psutil.net_if_addrs().items():
+        for entry in addresses:
+            is_usable = entry.family == socket.AF_INET and not entry.address.startswith(("127.", "169.254."))
+            if is_usable and not interface.startswith(_VIRTUAL_INTERFACES):
+                return entry.address
+    return socket.gethostname()
 
 
 def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:

@@ -85,11 +85,14 @@ class BaseModelWorker(ABC):
             if isinstance(message, Directory):
                 for gateway in {urljoin(url, address) for address in message.gateways} - self._gateways:
                     self._gateways.add(gateway)
-                    dialer = Dialer(self.settings, gateway, GATEWAY_PATH, peer=None if gateway == url else "gateway")
+                    dialer = self._dialer(gateway, GATEWAY_PATH, peer=None if gateway == url else "gateway")
                     self._tasks.create_task(dialer.keep_linked(self._serve_gateway))
 
-        dialer = Dialer(self.settings, url, CONTROLLER_PATH, peer="controller")
+        dialer = self._dialer(url, CONTROLLER_PATH, peer="controller")
         await dialer.keep_linked(lambda link: self._run_link(link, on_message))
+
+    def _dialer(self, url: str, path: str, peer: str | None) -> Dialer:
+        return Dialer(self.settings, url, path, peer=peer, is_member=lambda: bool(self._gateways))
 
     async def _serve_gateway(self, link: Link) -> None:
         session = Session(link, self, self._slots)

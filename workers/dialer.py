@@ -33,17 +33,22 @@ class _Refusal(msgspec.Struct):
 
 
 class Dialer:
-    def __init__(self, settings: WorkerSettings, url: str, path: str, *, peer: str | None) -> None:
-        """Trouble is reported as being with `peer`; None keeps quiet about it."""
+    def __init__(
+        self, settings: WorkerSettings, url: str, path: str, *, peer: str | None, is_member: Callable[[], bool]
+    ) -> None:
+        """Trouble is reported as being with `peer`; None keeps quiet about it.
+
+        Until the worker `is_member` of a cluster, a refusal that waiting cannot mend raises `SetupError`.
+        """
         self._settings = settings
         self._url = url
         self._path = path
         self._peer = peer
+        self._is_member = is_member
         self._has_joined = False
         self._last_trouble = ""
 
     async def keep_linked(self, serve: Callable[[Link], Awaitable[None]]) -> NoReturn:
-        """Raises `SetupError` only if the very first answer is a refusal that waiting cannot mend."""
         delay = _FIRST_DELAY_SECONDS
         while True:
             if connection := await self._dial():
@@ -96,7 +101,7 @@ class Dialer:
         except (msgspec.DecodeError, KeyError):
             refusal = _Refusal(f"It answers HTTP {status}; check --controller-address and any proxy.", str(status))
         message = f"{self._url} refused this worker. {refusal.message}"
-        if refusal.code in _FINAL_REFUSALS and self._peer and not self._has_joined:
+        if refusal.code in _FINAL_REFUSALS and not self._is_member():
             raise SetupError(message)
         self._report(refusal.code, f"{message} This worker keeps trying.")
 

@@ -53,6 +53,17 @@ async def test_a_wrong_token_is_final(cluster):
     assert await cluster.listed() == {}
 
 
+async def test_a_member_outlasts_a_changed_token(caplog):
+    async with running_cluster() as cluster:
+        worker = await cluster.add_worker()
+        cluster.workers.clear()
+    async with running_cluster(cluster.port, join_token="changed"):
+        await eventually(lambda: "join token is wrong" in caplog.text)
+    async with running_cluster(cluster.port) as cluster:
+        await eventually(lambda: cluster.view_of(worker))
+    await worker.stop()
+
+
 @pytest.mark.parametrize(("version", "side"), [(2, "controller"), (-5, "worker")])
 async def test_a_version_too_far_off_names_the_side_to_upgrade(cluster, monkeypatch, version, side):
     monkeypatch.setattr("workers.dialer.PROTOCOL_VERSION", version)
