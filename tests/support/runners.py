@@ -17,10 +17,13 @@ def expected_reply(prompt, length, stops=()):
 
 
 class PagedRunner:
-    """Its cache holds each position's whole history, so reading a wrong or stale block cannot go unnoticed."""
+    """Its cache holds each position's whole history, so reading a wrong or stale block cannot go unnoticed.
 
-    def __init__(self, blocks, block_tokens, yields=lambda: 1):
-        self.cache = PagedCache(blocks, block_tokens)
+    It speculates: a step yields `yields()` tokens, and fills the rest of its lookahead with wrong guesses.
+    """
+
+    def __init__(self, blocks, block_tokens, yields=lambda: 1, lookahead=0):
+        self.cache, self.lookahead = PagedCache(blocks, block_tokens), lookahead
         self.computed_tokens = 0
         self._block_tokens, self._yields, self._memory = block_tokens, yields, {}
 
@@ -28,23 +31,28 @@ class PagedRunner:
         return self.cache.blocks(sequence)[position // self._block_tokens], position % self._block_tokens
 
     def submit(self, batch):
-        for sequence, start, stop, _ in batch:
-            self.computed_tokens += stop - start
-            for position in range(start, stop):
-                self._memory[self._slot(sequence, position)] = sequence.token_ids[: position + 1]
-        for sequence, _, stop, _ in batch:
-            for position in range(stop):
-                assert self._memory[self._slot(sequence, position)] == sequence.token_ids[: position + 1]
-        return batch
+        results = []
+        for chunk in batch:
+            sequence = chunk.sequence
+            self.computed_tokens += chunk.stop - chunk.start
+            results.append(reply := expected_reply(sequence.token_ids, self._yields() if chunk.samples else 0))
+            written = sequence.token_ids + reply[:-1] + ["wrong"] * self.lookahead
+            end = min(chunk.stop + self.lookahead * chunk.samples, sequence.max_length)
+            for position in range(chunk.start, end):
+                self._memory[self._slot(sequence, position)] = written[: position + 1]
+        for chunk in batch:
+            for position in range(chunk.stop):
+                assert self._memory[self._slot(chunk.sequence, position)] == chunk.sequence.token_ids[: position + 1]
+        return results
 
-    def collect(self, batch):
-        return [
-            Sampled(expected_reply(chunk.sequence.token_ids, self._yields() if chunk.samples else 0)) for chunk in batch
-        ]
+    def collect(self, results):
+        return list(map(Sampled, results))
 
 
 class PerSequenceRunner:
     """The other kind of cache, as libraries that keep one for each sequence need it."""
+
+    lookahead = 0
 
     def __init__(self, capacity):
         self.cache, self.capacity, self._held = self, capacity, {}
@@ -56,24 +64,24 @@ class PerSequenceRunner:
     def is_prefix_coming(self, sequence):
         return False
 
-    def admit(self, sequence):
+    def admit(self, sequence, room):
         if fits := self.used + sequence.max_length <= self.capacity:
             self._held[sequence] = []
         return fits
 
-    def grow(self, sequence):
+    def grow(self, sequence, room):
         return True
 
-    def commit(self, sequence):
-        del self._held[sequence][sequence.computed :]
+    def commit(self, sequence, tokens):
+        pass
 
     def release(self, sequence):
         del self._held[sequence]
 
     def submit(self, batch):
-        for sequence, start, stop, _ in batch:
-            self._held[sequence] += sequence.token_ids[start:stop]
-        return batch
-
-    def collect(self, batch):
+        for chunk in batch:
+            self._held[chunk.sequence][chunk.start :] = chunk.sequence.token_ids[chunk.start : chunk.stop]
         return [Sampled([next_token(self._held[chunk.sequence])] if chunk.samples else []) for chunk in batch]
+
+    def collect(self, results):
+        return results

@@ -17,13 +17,13 @@ class Cache(Protocol):
     def is_prefix_coming(self, sequence: Sequence) -> bool:
         """Whether an admitted sequence is about to compute tokens that this one could then reuse."""
 
-    def admit(self, sequence: Sequence) -> bool:
-        """Takes room for all its tokens, or none. Sets `computed` to the prefix found, never the last token."""
+    def admit(self, sequence: Sequence, room: int) -> bool:
+        """Takes `room` tokens' worth, or nothing. Sets `computed` to the prefix found, never the last token."""
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Takes room for the tokens that it has gained, or none."""
+    def grow(self, sequence: Sequence, room: int) -> bool:
+        """Takes what it lacks of `room` tokens' worth, or nothing."""
 
-    def commit(self, sequence: Sequence) -> None:
-        """Its `computed` tokens are final. Whatever was written beyond them is rolled back."""
+    def commit(self, sequence: Sequence, tokens: int) -> None:
+        """So many of its leading tokens are final in the cache, and may be shared."""
 
     def release(self, sequence: Sequence) -> None: ...

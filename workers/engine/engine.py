@@ -45,6 +45,8 @@ class Engine:
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[Advance, None]:
         """The sequence's tokens, to its finish or fault. Closing the generator frees its cache."""
+        if not 0 < len(sequence.token_ids) < sequence.max_length <= self._capacity.result():
+            raise ValueError("the sequence is empty, complete, or too long for the cache")
         advances = self._listeners[sequence] = asyncio.Queue()
         self._inbox.put((Scheduler.add, sequence))
         try:
@@ -72,7 +74,7 @@ class Engine:
             self._loop.call_soon_threadsafe(outcome.set_exception, error)
 
     def _serve(self, runner: Runner[Any]) -> NoReturn:
-        scheduler, pace, steps = Scheduler(runner.cache), Pace(), 0
+        scheduler, pace, steps = Scheduler(runner.cache, runner.lookahead), Pace(), 0
         while True:
             self.activity = Activity(
                 steps=steps,

@@ -40,10 +40,10 @@ class PagedCache:
             for table in self._tables.values()
         )
 
-    def admit(self, sequence: Sequence) -> bool:
+    def admit(self, sequence: Sequence, room: int) -> bool:
         found, keys = self._find_prefix(sequence)
         # Each running sequence is left a block to grow into, or the newcomer would be preempted at once.
-        needed = self._blocks_for(sequence) - len(found) + self._pool.count_idle(found) + len(self._tables)
+        needed = self._blocks_for(room) - len(found) + self._pool.count_idle(found) + len(self._tables)
         if needed > self._pool.available:
             return False
         for block in found:
@@ -51,18 +51,18 @@ class PagedCache:
         self._extend_keys(keys, sequence, len(sequence.token_ids) // self._block_tokens)
         self._tables[sequence] = _Table(found, keys, published=len(found))
         sequence.computed = len(found) * self._block_tokens
-        return self.grow(sequence)
+        return self.grow(sequence, room)
 
-    def grow(self, sequence: Sequence) -> bool:
+    def grow(self, sequence: Sequence, room: int) -> bool:
         blocks = self.blocks(sequence)
-        missing = self._blocks_for(sequence) - len(blocks)
+        missing = self._blocks_for(room) - len(blocks)
         if missing > self._pool.available:
             return False
         blocks += (self._pool.allocate() for _ in range(missing))
         return True
 
-    def commit(self, sequence: Sequence) -> None:
-        table, full = self._tables[sequence], sequence.computed // self._block_tokens
+    def commit(self, sequence: Sequence, tokens: int) -> None:
+        table, full = self._tables[sequence], tokens // self._block_tokens
         self._extend_keys(table.keys, sequence, full)
         for index in range(table.published, full):
             self._pool.publish(table.blocks[index], table.keys[index])
@@ -73,8 +73,8 @@ class PagedCache:
         for block in reversed(self._tables.pop(sequence).blocks):
             self._pool.release(block)
 
-    def _blocks_for(self, sequence: Sequence) -> int:
-        return -(-len(sequence.token_ids) // self._block_tokens)
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._block_tokens)
 
     def _find_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
         """The leading blocks that are cached, and their keys, with that of the first one missing."""

@@ -9,7 +9,8 @@ from workers.engine.sequence import Sequence
 Handle = TypeVar("Handle")
 
 
-class Chunk(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Chunk:
     """The tokens `start:stop` of a sequence, to be computed in one step."""
 
     sequence: Sequence
@@ -28,7 +29,10 @@ class Logprobs(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampled:
-    """A chunk's new tokens: none for part of a prompt, usually one, several when a runner speculates."""
+    """A chunk's new tokens: none for part of a prompt, usually one, several when a runner speculates.
+
+    All but the last of them must have their keys and values in the cache.
+    """
 
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if the sequence asked
@@ -41,8 +45,15 @@ class Runner(Protocol[Handle]):
     @property
     def cache(self) -> Cache: ...
 
+    @property
+    def lookahead(self) -> int:
+        """How many guessed tokens it may write beyond a chunk that samples, short of `max_length`."""
+
     def submit(self, batch: Batch) -> Handle:
-        """Starts a step. A device that works by itself returns before it has finished."""
+        """Starts a step. A device that works by itself returns before it has finished.
+
+        A chunk replaces whatever its sequence had in the cache from `start` on.
+        """
 
     def collect(self, handle: Handle) -> list[Sampled]:
         """Waits for the step, and answers each of its chunks, in order."""

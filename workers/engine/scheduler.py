@@ -25,11 +25,13 @@ class Advance(NamedTuple):
 class Scheduler:
     """Both lists are kept oldest first. Room is taken only from the youngest, so the oldest always advances."""
 
-    def __init__(self, cache: Cache) -> None:
+    def __init__(self, cache: Cache, lookahead: int = 0) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
         self._cache = cache
+        self._lookahead = lookahead
+        self._in_flight: set[Chunk] = set()
 
     @property
     def is_idle(self) -> bool:
@@ -40,8 +42,6 @@ class Scheduler:
         return any(sequence.uncomputed == 1 for sequence in self.running)
 
     def add(self, sequence: Sequence) -> None:
-        if not 0 < len(sequence.token_ids) < sequence.max_length <= self._cache.capacity:
-            raise ValueError("the sequence is empty, complete, or too long for the cache")
         insort(self.waiting, sequence, key=_by_arrival)
 
     def remove(self, sequence: Sequence) -> None:
@@ -49,43 +49,61 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self._cache.release(sequence)
+            self._in_flight = {chunk for chunk in self._in_flight if chunk.sequence is not sequence}
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def schedule(self, prefill_budget: int) -> Batch:
-        """The next token of every decoding sequence, and up to `prefill_budget` tokens of prompts."""
+        """The next token of every decoding sequence, and up to `prefill_budget` tokens of prompts.
+
+        They count as computed at once, so another batch may be scheduled before this one is recorded.
+        """
         self._grow_or_preempt()
         self._admit()
         shares = {sequence: 1 for sequence in self.running if sequence.uncomputed == 1}
         shares |= _share_out([sequence for sequence in self.running if sequence.uncomputed > 1], prefill_budget)
-        return [
-            Chunk(sequence, sequence.computed, sequence.computed + share, samples=share == sequence.uncomputed)
-            for sequence, share in shares.items()
-        ]
+        batch = []
+        for sequence, share in shares.items():
+            start, sequence.computed = sequence.computed, sequence.computed + share
+            batch.append(Chunk(sequence, start, sequence.computed, samples=not sequence.uncomputed))
+        self._in_flight.update(batch)
+        return batch
 
     def record(self, batch: Batch, results: list[Sampled]) -> list[Advance]:
+        """Batches are recorded in the order in which they were scheduled."""
         advances = []
         for chunk, result in zip(batch, results, strict=True):
-            sequence, reason, kept = chunk.sequence, None, 0
-            while kept < len(result.token_ids) and reason is None:
-                reason = sequence.append(result.token_ids[kept])
-                kept += 1
-            if not result.fault:
-                # Rolls back a last position that yielded no token, so that it is computed again.
-                sequence.computed = min(chunk.stop, len(sequence.token_ids) - 1)
-                self._cache.commit(sequence)
-            if reason or result.fault:
-                self.remove(sequence)
-            if kept or result.fault:
-                advances.append(
-                    Advance(sequence, result.token_ids[:kept], result.logprobs[:kept], reason, result.fault)
-                )
+            if chunk not in self._in_flight:  # its sequence was removed or preempted meanwhile
+                continue
+            self._in_flight.remove(chunk)
+            if result.fault:
+                self.remove(chunk.sequence)
+                advances.append(Advance(chunk.sequence, [], [], None, result.fault))
+            elif not chunk.samples:
+                self._cache.commit(chunk.sequence, chunk.stop)
+            elif (advance := self._extend(chunk.sequence, result)).token_ids:
+                advances.append(advance)
         return advances
+
+    def _extend(self, sequence: Sequence, result: Sampled) -> Advance:
+        reason, kept = None, 0
+        while kept < len(result.token_ids) and reason is None:
+            reason = sequence.append(result.token_ids[kept])
+            kept += 1
+        # This rolls back wrong guesses, and a last position that yielded no token.
+        sequence.computed = len(sequence.token_ids) - 1
+        self._cache.commit(sequence, sequence.computed)
+        if reason:
+            self.remove(sequence)
+        return Advance(sequence, result.token_ids[:kept], result.logprobs[:kept], reason, None)
+
+    def _room_for(self, sequence: Sequence) -> int:
+        return min(len(sequence.token_ids) + self._lookahead, sequence.max_length)
 
     def _grow_or_preempt(self) -> None:
         index = 0
         while index < len(self.running):
-            if self._cache.grow(self.running[index]):
+            if self._cache.grow(self.running[index], self._room_for(self.running[index])):
                 index += 1
                 continue
             youngest = self.running[-1]
@@ -98,7 +116,7 @@ class Scheduler:
         for sequence in list(self.waiting):
             if self._cache.is_prefix_coming(sequence):
                 continue
-            if not self._cache.admit(sequence):
+            if not self._cache.admit(sequence, self._room_for(sequence)):
                 return  # no smaller one may overtake, or a large one could wait for ever
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)

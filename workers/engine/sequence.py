@@ -16,7 +16,7 @@ class Sequence:
     sampling: Sampling  # resolved: every default filled in, and the model's end tokens among the stops
     choice: int = 0
     top_logprobs: int | None = None  # how many alternatives to score beside each token; None scores nothing
-    computed: int = 0  # leading tokens whose keys and values are in the cache
+    computed: int = 0  # leading tokens whose keys and values are in the cache, or on their way
     cached_tokens: int | None = None  # of the prompt, found in the cache when it first ran
     arrival: int = field(default_factory=lambda: next(_arrivals))
 

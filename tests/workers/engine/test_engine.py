@@ -33,6 +33,13 @@ async def test_sequences_come_and_go_while_others_run():
     assert engine.activity.steps and engine.activity.decode_tokens_per_s
 
 
+async def test_a_sequence_that_cannot_fit_never_reaches_the_thread():
+    engine = await started(PagedRunner(4, 4))
+    with pytest.raises(ValueError, match="too long"):
+        await reply(engine, [1] * 10, 10)
+    assert await reply(engine, [1], 3) == expected_reply([1], 3)
+
+
 async def test_a_runner_that_cannot_load_says_why():
     def load():
         raise SetupError("too large")

@@ -32,8 +32,10 @@ def step(scheduler, runner, budget=100):
     return batch, scheduler.record(batch, runner.collect(runner.submit(batch)))
 
 
-def play(runner, plan, budget):
-    scheduler, sequences, replies, finished = Scheduler(runner.cache), {}, {}, set()
+def play(runner, plan, budget, overlap):
+    """With `overlap`, each step is submitted before the one before it is collected, as on a GPU."""
+    scheduler, sequences, replies, finished = Scheduler(runner.cache, runner.lookahead), {}, {}, set()
+    submitted = []
     for now in range(5000):
         for index, request in enumerate(plan):
             if request["arrives"] == now:
@@ -47,14 +49,18 @@ def play(runner, plan, budget):
             continue
         decoding = [sequence for sequence in scheduler.running if sequence.uncomputed == 1]
         oldest = min(scheduler.running, key=lambda sequence: sequence.arrival, default=None)
-        batch, advances = step(scheduler, runner, budget)
+        batch, advances = scheduler.schedule(budget), []
+        submitted.append((batch, runner.submit(batch)))
 
         sizes = {chunk.sequence: chunk.stop - chunk.start for chunk in batch}
-        assert sizes and all(sizes.values()), "every step does something"
+        assert (sizes or overlap) and all(sizes.values()), "every step does something"
         assert sum(size for size in sizes.values() if size > 1) <= budget
         assert oldest not in scheduler.waiting, "the oldest is never preempted"
         assert all(sequence in sizes or sequence in scheduler.waiting for sequence in decoding), "no stream is frozen"
         assert runner.cache.used <= runner.cache.capacity
+        if len(submitted) > overlap:
+            batch, handle = submitted.pop(0)
+            advances = scheduler.record(batch, runner.collect(handle))
         for advance in advances:
             assert advance.sequence not in finished
             replies.setdefault(advance.sequence, []).extend(advance.token_ids)
@@ -75,19 +81,23 @@ def play(runner, plan, budget):
     st.integers(0, 6),
     st.integers(1, 20),
     st.sampled_from([[1], [1, 0, 3], [2]]),
+    st.booleans(),
 )
-def test_any_traffic_gets_the_right_replies_from_a_paged_cache(plan, block_tokens, spare_blocks, budget, yields):
-    runner = PagedRunner(-(-LONGEST // block_tokens) + spare_blocks, block_tokens, itertools.cycle(yields).__next__)
-    play(runner, plan, budget)
+def test_any_traffic_gets_the_right_replies_from_a_paged_cache(
+    plan, block_tokens, spare_blocks, budget, yields, overlap
+):
+    blocks = -(-LONGEST // block_tokens) + spare_blocks
+    play(PagedRunner(blocks, block_tokens, itertools.cycle(yields).__next__, max(yields) - 1), plan, budget, overlap)
 
 
 @given(st.lists(requests, min_size=1, max_size=10), st.integers(LONGEST, 3 * LONGEST), st.integers(1, 20))
 def test_any_traffic_gets_the_right_replies_from_a_cache_for_each_sequence(plan, capacity, budget):
-    play(PerSequenceRunner(capacity), plan, budget)
+    for overlap in (False, True):
+        play(PerSequenceRunner(capacity), plan, budget, overlap)
 
 
 def started(runner, *sequences):
-    scheduler = Scheduler(runner.cache)
+    scheduler = Scheduler(runner.cache, runner.lookahead)
     for sequence in sequences:
         scheduler.add(sequence)
     return scheduler
@@ -121,6 +131,14 @@ def test_a_short_prompt_does_not_wait_out_a_long_one():
         step(scheduler, runner, budget=16)
     assert scheduler.running == [long]
     assert long.computed == 4 * 16 - 30
+
+
+def test_right_guesses_are_not_computed_again():
+    runner = PagedRunner(20, 4, yields=lambda: 3, lookahead=4)
+    scheduler = started(runner, new_sequence([1] * 5, 30))
+    while not scheduler.is_idle:
+        step(scheduler, runner)
+    assert runner.computed_tokens == 5 + 9
 
 
 def test_pressure_preempts_the_youngest():

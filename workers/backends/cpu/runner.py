@@ -22,6 +22,8 @@ from workers.models.weights import Weights
 
 
 class CpuRunner:
+    lookahead = 0
+
     def __init__(
         self,
         config: DecoderConfig,
@@ -41,7 +43,7 @@ class CpuRunner:
     def compile(self) -> None:
         """Builds the kernels, or loads them from an earlier start, so that no request waits for that."""
         sequence = Sequence(token_ids=[0], prompt_length=1, max_length=2, sampling=Sampling(seed=0))
-        self.cache.admit(sequence)
+        self.cache.admit(sequence, 1)
         with compilation_lock():
             self._team.start()
             self._decoder.logits(self._step([Chunk(sequence, 0, 1, samples=True)]))
@@ -63,7 +65,8 @@ class CpuRunner:
         tiles: list[tuple[int, int, int]] = []
         tables: list[int] = []
         sampled: list[int] = []
-        for sequence, start, stop, samples in batch:
+        for chunk in batch:
+            sequence, start, stop = chunk.sequence, chunk.start, chunk.stop
             blocks, first_row = self.cache.blocks(sequence), len(token_ids) * group
             token_ids += sequence.token_ids[start:stop]
             positions += range(start, stop)
@@ -72,7 +75,7 @@ class CpuRunner:
             for row in range(first_row, end_row, ATTENTION_ROWS):
                 tiles.append((row, min(ATTENTION_ROWS, end_row - row), len(tables)))
             tables += blocks
-            if samples:
+            if chunk.samples:
                 sampled.append(len(token_ids) - 1)
 
         rotary, at = self._config.rotary, np.array(positions)
