@@ -27,4 +27,4 @@ def controller_url(address: str) -> str:
         usable = False
     if not usable:
         raise SetupError(f"{address!r} is not a controller's address. Give a URL such as http://host:8000.")
-    return url.geturl().rstrip("/")
+    return url.geturl().rstrip("/").removesuffix("/v1")  # as in the base URL that callers use

@@ -20,6 +20,7 @@ class Problem(Struct, frozen=True):
     code: str
     message: str
     param: str | None = None
+    prompt_tokens: int | None = None  # of one that was too long, which a worker with more context may take
 
 
 class RequestError(MusterError):
@@ -36,8 +37,13 @@ class RequestError(MusterError):
         message = f"No worker of this model supports {feature or f'`{param}`'}. Send the request without it."
         return cls.invalid(param, message, "unsupported_parameter")
 
-
-CONTEXT_LENGTH_EXCEEDED = "context_length_exceeded"
+    @classmethod
+    def too_long(cls, param: str, tokens: int, context_length: int, *, exact: bool = True) -> Self:
+        message = (
+            f"This model's maximum context length is {context_length} tokens, and the prompt has "
+            f"{'' if exact else 'at least '}{tokens}. Shorten `{param}`, leaving room for the reply."
+        )
+        return cls(Problem(400, "context_length_exceeded", message, param, tokens))
 
 
 def first_line(error: BaseException) -> str:

@@ -5,6 +5,7 @@ BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
 CHOICES = 16
 STOP_STRINGS = 64
+TOKEN_TABLE_BYTES = 1 << 20  # of `logit_bias` or `stop_token_ids`, as JSON
 SEQUENCES = 2048  # prompts times choices, in one request
 QUEUE_BYTES = 256 << 20
 

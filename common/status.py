@@ -38,3 +38,11 @@ class WorkerStatus(Struct, frozen=True, kw_only=True, tag=True):
     limit: int
     capabilities: Capabilities | None = None
     activity: Activity = Activity()
+
+
+def slots_held(choices: int, unfinished: int, limit: int) -> int:
+    """How much of a worker's limit a request counts for, at the worker and at its gateways alike.
+
+    One with more choices than the limit counts for half, so that others are let in to take turns with it.
+    """
+    return unfinished if choices <= limit else min(unfinished, max(1, limit // 2))

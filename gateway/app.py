@@ -30,11 +30,11 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
             expose_headers=["x-request-id", "x-muster-worker", "retry-after"],
         )
 
-    @app.get("/health")
+    @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "ok"})
 
-    @app.get("/ready")
+    @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
         if not dispatcher.fleet.is_serving:
             raise RequestError(Problem(503, "no_worker", "No worker is serving. Start one with launch-worker."))

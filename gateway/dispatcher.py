@@ -3,7 +3,7 @@
 import logging
 import random
 
-from common.errors import CONTEXT_LENGTH_EXCEEDED, Problem, RequestError, excerpt
+from common.errors import Problem, RequestError, excerpt
 from common.generation import Delta
 from common.link import Link
 from common.messages import Accepted, Busy, Cancel, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
@@ -117,19 +117,33 @@ class Dispatcher:
             self._fill()
 
     def _advance(self, worker: Worker, job: Job, choice: int, delta: Delta) -> None:
-        job.advance(choice, delta)
-        if delta.finish:
-            worker.in_flight -= 1
+        if not delta.finish:
+            job.advance(choice, delta)
+        elif job.is_cut_short(delta.finish) and self._has_roomier(job, worker.context_length):
+            worker.link.send(Cancel(job.ticket))  # the next worker makes this last token again, and goes on
+            job.needs_context_over = worker.context_length
+            self._requeue(job)
+            self._fill()
+        else:
+            worker.in_flight -= worker.slots_for(job)
+            job.advance(choice, delta)
+            worker.in_flight += worker.slots_for(job)
             if job.ended:
                 self._unplace(job)
 
     def _refused(self, worker: Worker, job: Job, problem: Problem) -> None:
-        if problem.code == CONTEXT_LENGTH_EXCEEDED:
-            job.needs_context_over = worker.context_length
-            if any(other.can_serve(job) for other in self.fleet.workers_of(job.request.model)):
+        if (tokens := problem.prompt_tokens) is not None:
+            if self._has_roomier(job, tokens):
+                job.needs_context_over = tokens
                 self._requeue(job)
                 return
+            if worker.context_length < (longest := self.fleet.models[job.request.model].context_length) <= tokens:
+                problem = RequestError.too_long(problem.param or "prompt", tokens, longest, exact=False).problem
         self._fail(job, problem)
+
+    def _has_roomier(self, job: Job, tokens: int) -> bool:
+        workers = self.fleet.workers_of(job.request.model)
+        return any(worker.context_length > tokens and worker.can_serve(job) for worker in workers)
 
     def _fill(self) -> None:
         """Gives free slots to waiting jobs, oldest first."""
@@ -149,14 +163,14 @@ class Dispatcher:
             return False
         worker = self._placed[job] = choose(self._settings.dispatch_method, free, self._rng)
         worker.jobs[job.request.id] = job
-        worker.in_flight += job.open_choices
+        worker.in_flight += worker.slots_for(job)
         worker.link.send_bulk(Submit(job.ticket, job.request, job.progress))
         return True
 
     def _unplace(self, job: Job) -> None:
         if worker := self._placed.pop(job, None):
             del worker.jobs[job.request.id]
-            worker.in_flight -= job.open_choices
+            worker.in_flight -= worker.slots_for(job)
 
     def _requeue(self, job: Job) -> None:
         """It has waited its turn once, so it goes to the front, whatever the queue's bound."""

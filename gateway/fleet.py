@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 
 from common.link import Link
-from common.status import WorkerStatus
+from common.status import WorkerStatus, slots_held
 from gateway.job import Job
 
 
@@ -13,7 +13,7 @@ class Worker:
     link: Link
     status: WorkerStatus
     jobs: dict[str, Job] = field(default_factory=dict)
-    in_flight: int = 0  # sequences, by our own count: a heartbeat's is a second old
+    in_flight: int = 0  # slots, by our own count: a heartbeat's is a second old
     said_busy: bool = False  # another gateway took the slots that we thought were free
 
     @property
@@ -23,6 +23,9 @@ class Worker:
     @property
     def context_length(self) -> int:
         return self.status.capabilities.context_length if self.status.capabilities else 0
+
+    def slots_for(self, job: Job) -> int:
+        return slots_held(job.request.choices, job.open_choices, self.status.limit)
 
     def can_serve(self, job: Job) -> bool:
         able = self.status.capabilities

@@ -53,6 +53,11 @@ class Job:
             return False
         return worker.context_length > self.needs_context_over
 
+    def is_cut_short(self, finish: Finish) -> bool:
+        """Whether a choice ran out of its worker's context, and another worker could go on with it."""
+        wanted = self.request.sampling.max_tokens
+        return finish.reason == "length" and finish.completion_tokens != wanted and self._resolved_by is not None
+
     def next_attempt(self) -> None:
         self.ticket = Ticket(self.request.id, self.ticket.attempt + 1)
         for index, progress in enumerate(self.progress):

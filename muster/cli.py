@@ -48,7 +48,7 @@ def _up(
     models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=DEFAULT_MODEL)] = None,
 ) -> None:
     """Start a controller, a gateway, and a worker for each model, on this machine."""
-    paths = models or [model.model_path or DEFAULT_MODEL]
+    paths = list(dict.fromkeys(filter(None, [*(models or ()), model.model_path]))) or [DEFAULT_MODEL]
     _run(lambda: run_cluster(cluster, controller, each_model(paths, model)))
 
 

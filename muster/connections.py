@@ -1,15 +1,19 @@
-"""Bounds on a request's head, which uvicorn would wait for, and buffer, without end."""
+"""What uvicorn's HTTP protocol lacks: bounds on a request's head, and declining an upgrade to HTTP/2."""
 
 import asyncio
+import sys
 
+from httptools import HttpParserUpgrade
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from common import limits
 
 
-class BoundedHttpProtocol(HttpToolsProtocol):
+class HttpProtocol(HttpToolsProtocol):
     _deadline: asyncio.TimerHandle | None = None  # runs whenever no request is being answered
     _head_bytes: int | None = None
+    _plain_head: bytes | None = None
+    _body_start = 0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -21,6 +25,9 @@ class BoundedHttpProtocol(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
+        while self._plain_head:
+            data, self._plain_head = self._plain_head + data[self._body_start :], None
+            super().data_received(data)
         if self._head_bytes is not None:
             self._head_bytes += len(data)
             if self._head_bytes > limits.HEAD_BYTES:
@@ -33,7 +40,22 @@ class BoundedHttpProtocol(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         self._head_bytes = None
         self._stop_waiting()
-        super().on_headers_complete()
+        # Java's client and `curl --http2` offer HTTP/2, and the parser then skips the body. So it is given
+        # the request again, without the offer.
+        if self.parser.should_upgrade() and self._get_upgrade() not in (None, b"websocket"):
+            start = b"%b %b HTTP/1.1" % (self.parser.get_method(), self.url)
+            fields = [b": ".join(field) for field in self.headers if field[0] != b"upgrade"]
+            self._plain_head = b"\r\n".join([start, *fields, b"\r\n"])
+        else:
+            super().on_headers_complete()
+
+    def on_message_complete(self) -> None:
+        if not self._plain_head:
+            super().on_message_complete()
+
+    def _unsupported_upgrade_warning(self) -> None:
+        if isinstance(upgrade := sys.exception(), HttpParserUpgrade):
+            self._body_start = upgrade.args[0]
 
     def on_response_complete(self) -> None:
         if not self.pipeline:

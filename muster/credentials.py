@@ -12,11 +12,14 @@ class Credentials:
     join_token: str
     admin_key: str
     api_keys: tuple[str, ...]
-    generated_api_key: str | None  # the only one of them that the user has yet to learn
+    from_state_folder: frozenset[str]  # those that the user has yet to learn, and that may be printed
 
 
 def secret_store(cluster: ClusterFlags) -> SecretStore:
-    return SecretStore((cluster.state_dir or default_state_folder()).expanduser().absolute())
+    try:
+        return SecretStore((cluster.state_dir or default_state_folder()).expanduser().absolute())
+    except RuntimeError:
+        raise SetupError("Cannot find the home folder for the state. Give --state-dir a full path.") from None
 
 
 def checked_secret(flag: str, secret: str | None) -> str | None:
@@ -31,8 +34,10 @@ def controller_credentials(cluster: ClusterFlags, flags: ControllerFlags, *, on_
         checked_secret("--api-keys", key)
     join_token = checked_secret("--join-token", cluster.join_token) or store.find_or_create(JOIN_TOKEN)
     admin_key = checked_secret("--admin-key", flags.admin_key) or store.find_or_create(ADMIN_KEY)
-    if on_loopback and not given_keys and not store.find(API_KEY):
-        return Credentials(join_token, admin_key, (), None)
-    # Made even beside given keys: an API that has had a key must not open up when the flag is forgotten.
-    stored_key = store.find_or_create(API_KEY)
-    return Credentials(join_token, admin_key, given_keys or (stored_key,), None if given_keys else stored_key)
+    api_keys = given_keys
+    if given_keys or not on_loopback or store.find(API_KEY):
+        # Made even beside given keys: an API that has had a key must not open up when the flag is forgotten.
+        stored_key = store.find_or_create(API_KEY)
+        api_keys = given_keys or (stored_key,)
+    stored = frozenset({join_token, *api_keys}) - {cluster.join_token, *given_keys}
+    return Credentials(join_token, admin_key, api_keys, stored)

@@ -17,7 +17,7 @@ from controller.app import ADMIN_PATH, create_controller
 from gateway.app import create_gateway
 from gateway.dispatcher import Dispatcher
 from gateway.settings import GatewaySettings
-from muster.connections import BoundedHttpProtocol
+from muster.connections import HttpProtocol
 
 
 class _Server(uvicorn.Server):
@@ -39,7 +39,7 @@ async def serving(
     config = uvicorn.Config(
         _one_port(controller, create_gateway(dispatcher, settings)),
         interface="asgi3",
-        http=BoundedHttpProtocol,
+        http=HttpProtocol,
         ws="websockets-sansio",
         ws_max_size=FRAME_BYTES,
         ws_ping_interval=None,

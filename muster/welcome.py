@@ -43,15 +43,18 @@ def _network_address() -> str:
 
 
 def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:
+    printable = credentials.from_state_folder
+    api_key = next((key for key in credentials.api_keys if key in printable), None)
+    join_token = credentials.join_token if credentials.join_token in printable else "YOUR_JOIN_TOKEN"
     body = {"model": model_name or "MODEL", "messages": [{"role": "user", "content": "Hello!"}]}
     curl = ["curl", f"{endpoint.local_url}/v1/chat/completions", "-H", "Content-Type: application/json"]
     if credentials.api_keys:
-        curl += ["-H", f"Authorization: Bearer {credentials.generated_api_key or 'YOUR_API_KEY'}"]
+        curl += ["-H", f"Authorization: Bearer {api_key or 'YOUR_API_KEY'}"]
     curl += ["-d", json.dumps(body, ensure_ascii=False)]
     worker = ["launch-worker", "--model-path", model_path or "MODEL"]
     if model_name != model_path:
         worker += ["--model-names", model_name or ""]
-    worker += ["--controller-address", endpoint.remote_url, "--join-token", credentials.join_token]
+    worker += ["--controller-address", endpoint.remote_url, "--join-token", join_token]
     if is_loopback(endpoint.host):
         joining = "To add another machine, first start this again with --host 0.0.0.0, then run there:"
     else:
@@ -60,7 +63,7 @@ def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None
         [
             "",
             f"Muster is up at {endpoint.local_url} (OpenAI base URL: {endpoint.local_url}/v1)",
-            *([f"API key: {credentials.generated_api_key}"] if credentials.generated_api_key else []),
+            *([f"API key: {api_key}"] if api_key else []),
             "",
             "Try it:" if model_name else "Once a worker has joined, try it:",
             f"  {shlex.join(curl)}",

@@ -20,6 +20,9 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         raise SetupError("Name a model with --model-path, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
     if flags.name is not None and not _NAME.fullmatch(flags.name):
         raise SetupError(f"--name {flags.name!r} will not do. Use up to 100 letters, digits, dots, - and _.")
+    for name, value in {**vars(flags), "state_dir": str(secret_store(cluster).folder)}.items():
+        if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+            raise SetupError(f"--{name.replace('_', '-')} is not valid UTF-8. Rename or retype it.")
     instance = secrets.token_hex(8)
     host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]) or "worker"
     return WorkerSettings(

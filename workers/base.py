@@ -28,9 +28,10 @@ class BaseModelWorker(ABC):
         self.settings = settings
         self._slots = Slots(settings.limit)
         self._capabilities: Capabilities | None = None
-        self._links: set[Link] = set()
         self._gateways: set[str] = set()
-        self._routable = asyncio.Event()
+        self._gateway_links: set[Link] = set()
+        self._controller_links: set[Link] = set()
+        self._ready = asyncio.Event()
 
     @abstractmethod
     async def load(self) -> Capabilities:
@@ -58,7 +59,7 @@ class BaseModelWorker(ABC):
             name=self.settings.name,
             backend=self.backend,
             models=self.settings.model_names,
-            state="ready" if self._capabilities else "loading",
+            state="ready" if self._capabilities and self._gateway_links else "loading",
             running=self._slots.running,
             limit=self._slots.limit,
             capabilities=self._capabilities,
@@ -73,9 +74,8 @@ class BaseModelWorker(ABC):
                     self._tasks.create_task(self._join(url))
                 self._tasks.create_task(self.watch())
                 self._capabilities = await self.load()
-                for link in self._links:
-                    link.send(self.status())
-                await self._routable.wait()
+                self._announce()
+                await self._ready.wait()
                 on_ready()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from failures.exceptions[0].__cause__
@@ -89,22 +89,30 @@ class BaseModelWorker(ABC):
                     self._tasks.create_task(dialer.keep_linked(self._serve_gateway))
 
         dialer = self._dialer(url, CONTROLLER_PATH, peer="controller")
-        await dialer.keep_linked(lambda link: self._run_link(link, on_message))
+        await dialer.keep_linked(lambda link: self._run_link(link, self._controller_links, on_message))
 
     def _dialer(self, url: str, path: str, peer: str | None) -> Dialer:
         return Dialer(self.settings, url, path, peer=peer, is_member=lambda: bool(self._gateways))
 
     async def _serve_gateway(self, link: Link) -> None:
         session = Session(link, self, self._slots)
-        self._routable.set()
         try:
-            await self._run_link(link, session.hear)
+            await self._run_link(link, self._gateway_links, session.hear)
         finally:
             session.close()
 
-    async def _run_link(self, link: Link, on_message: Callable[[LinkMessage], None]) -> None:
-        self._links.add(link)
+    async def _run_link(self, link: Link, links: set[Link], on_message: Callable[[LinkMessage], None]) -> None:
+        links.add(link)
         try:
+            self._announce()
             await link.run(on_message, self.status)
         finally:
-            self._links.discard(link)
+            links.discard(link)
+
+    def _announce(self) -> None:
+        """Tells every peer of a change, ahead of the next heartbeat."""
+        status = self.status()
+        for link in (*self._gateway_links, *self._controller_links):
+            link.send(status)
+        if status.state == "ready":
+            self._ready.set()

@@ -1,5 +1,6 @@
 """A model's own sampling defaults, and filling a request in from them."""
 
+import logging
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -8,7 +9,24 @@ import msgspec
 from common.errors import SetupError
 from common.generation import Sampling
 
+logger = logging.getLogger(__name__)
+
 Share = Annotated[float, msgspec.Meta(ge=0, le=1)]
+
+
+_UNAPPLIED = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
+    [
+        "bad_words_ids",
+        "begin_suppress_tokens",
+        "frequency_penalty",
+        "min_new_tokens",
+        "no_repeat_ngram_size",
+        "presence_penalty",
+        "sequence_bias",
+        "stop_strings",
+        "suppress_tokens",
+    ]
+)
 
 
 class _GenerationConfig(msgspec.Struct):
@@ -23,6 +41,9 @@ class _GenerationConfig(msgspec.Struct):
 
 class ModelDefaults:
     def __init__(self, generation_config: Mapping[str, Any], config: Mapping[str, Any], end_token: int | None) -> None:
+        for name, harmless in _UNAPPLIED.items():
+            if (generation_config.get(name) or harmless) != harmless:
+                logger.warning("`%s` in the model's generation_config.json is not applied.", name)
         self._model = _read(generation_config, "generation_config.json")
         older = _read({"eos_token_id": config.get("eos_token_id")}, "config.json")
         self.end_tokens: set[int] = set()
@@ -47,6 +68,8 @@ class ModelDefaults:
 
 def _read(raw: Mapping[str, Any], file: str) -> _GenerationConfig:
     try:
-        return msgspec.convert({name: value for name, value in raw.items() if value is not None}, _GenerationConfig)
+        return msgspec.convert(
+            {name: value for name, value in raw.items() if value is not None}, _GenerationConfig, strict=False
+        )
     except msgspec.ValidationError as error:
         raise SetupError(f"The model's {file} is not valid: {error}. Correct it.") from None

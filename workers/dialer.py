@@ -36,7 +36,7 @@ class Dialer:
     def __init__(
         self, settings: WorkerSettings, url: str, path: str, *, peer: str | None, is_member: Callable[[], bool]
     ) -> None:
-        """Trouble is reported as being with `peer`; None keeps quiet about it.
+        """Trouble is reported as being with `peer`; None leaves all but refusals to another dialer of this URL.
 
         Until the worker `is_member` of a cluster, a refusal that waiting cannot mend raises `SetupError`.
         """
@@ -99,14 +99,17 @@ class Dialer:
         try:
             refusal = msgspec.json.decode(body, type=dict[str, _Refusal])["error"]
         except (msgspec.DecodeError, KeyError):
-            refusal = _Refusal(f"It answers HTTP {status}; check --controller-address and any proxy.", str(status))
+            refusal = _Refusal(
+                f"HTTP {status} for {self._path}: check --controller-address, and that any proxy passes WebSockets.",
+                str(status),
+            )
         message = f"{self._url} refused this worker. {refusal.message}"
         if refusal.code in _FINAL_REFUSALS and not self._is_member():
             raise SetupError(message)
         self._report(refusal.code, f"{message} This worker keeps trying.")
 
     def _report(self, trouble: str, message: str) -> None:
-        if self._peer and trouble != self._last_trouble:
+        if trouble != self._last_trouble and (self._peer or trouble not in ("away", "plain")):
             logger.warning("%s", message)
         self._last_trouble = trouble
 

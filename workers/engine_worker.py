@@ -1,6 +1,7 @@
 """A worker for any runner under our engine: the text pipeline on one side, the device on the other."""
 
 import asyncio
+import logging
 from abc import abstractmethod
 from collections.abc import AsyncGenerator, Collection
 from contextlib import aclosing
@@ -23,6 +24,8 @@ from workers.text.pipeline import TextPipeline
 
 if TYPE_CHECKING:
     from workers.text.tokenizer import ModelTokenizer
+
+logger = logging.getLogger(__name__)
 
 _TRIAL_PROMPT_TOKENS = 48
 _TRIAL_REPLY_TOKENS = 4
@@ -55,7 +58,13 @@ class EngineWorker(BaseModelWorker):
     async def load(self) -> Capabilities:
         checkpoint = await asyncio.to_thread(self._open_model)
         capacity = await self._engine.start(lambda: self.load_runner(checkpoint, self._context_length))
-        self._context_length = min(self._context_length, capacity)
+        if capacity < self._context_length:
+            logger.warning(
+                "The cache holds %d tokens, so the context is that and not %d. --max-total-tokens sets its size.",
+                capacity,
+                self._context_length,
+            )
+            self._context_length = capacity
         await self._measure_speed()
         return Capabilities(
             context_length=self._context_length, max_total_tokens=capacity, vocabulary=self._tokenizer.fingerprint
@@ -68,11 +77,17 @@ class EngineWorker(BaseModelWorker):
         return self._engine.activity
 
     async def prepare(self, request: Request) -> Request:
-        return await asyncio.to_thread(self._resolve, request)
+        sampling = self._defaults.resolve(request.sampling)
+        self._check_ids("logit_bias", sampling.logit_bias)
+        self._check_ids("stop_token_ids", set(sampling.stop_token_ids) - self._defaults.end_tokens)
+        # A prompt at a time, so that a hang-up ends the work.
+        prompts: list[Prompt] = [await asyncio.to_thread(self._encode, prompt) for prompt in request.prompts]
+        return msgspec.structs.replace(request, prompts=prompts, sampling=sampling)
 
     async def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]:
         assert isinstance(choice.prompt, Tokens), "`prepare` has resolved it"
         prompt, sampling = choice.prompt.ids, choice.sampling
+        self._check_ids("prompt", choice.progress.token_ids)
         pipeline = TextPipeline(self._tokenizer.token_bytes, sampling, len(prompt), choice.progress)
         sequence = Sequence(
             token_ids=prompt + choice.progress.token_ids,
@@ -96,7 +111,7 @@ class EngineWorker(BaseModelWorker):
         if self._context_length > longest:
             raise SetupError(
                 f"--context-length {self._context_length} is more than the model's {longest}. Use less, or "
-                "stretch the model's context by setting `rope_scaling` with --json-model-override-args."
+                "stretch the model's context with a `yarn` `rope_scaling` in --json-model-override-args."
             )
 
         from workers.text.tokenizer import load_tokenizer  # seconds of imports, so not before the checks
@@ -114,18 +129,12 @@ class EngineWorker(BaseModelWorker):
             if advance.fault:
                 raise SetupError(f"{advance.fault} Download the model again, or try --dtype float32.")
 
-    def _resolve(self, request: Request) -> Request:
-        sampling = self._defaults.resolve(request.sampling)
-        self._check_ids("logit_bias", sampling.logit_bias)
-        self._check_ids("stop_token_ids", set(request.sampling.stop_token_ids) - self._defaults.end_tokens)
-        prompts: list[Prompt] = []
-        for prompt in request.prompts:
-            ids = self._tokenizer.encode(prompt, self._context_length)
-            if not ids:
-                raise RequestError.invalid("prompt", "The prompt has no tokens. Give the model something to continue.")
-            self._check_ids("prompt", ids)
-            prompts.append(Tokens(ids))
-        return msgspec.structs.replace(request, prompts=prompts, sampling=sampling)
+    def _encode(self, prompt: Prompt) -> Tokens:
+        ids = self._tokenizer.encode(prompt, self._context_length)
+        if not ids:
+            raise RequestError.invalid("prompt", "The prompt has no tokens. Give the model something to continue.")
+        self._check_ids("prompt", ids)
+        return Tokens(ids)
 
     def _check_ids(self, param: str, ids: Collection[int]) -> None:
         if ids and (highest := max(ids)) >= self._vocab_size:

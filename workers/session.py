@@ -5,14 +5,13 @@ import logging
 import traceback
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from common.errors import Problem, RequestError
 from common.generation import Choice, Delta, Request
 from common.link import Link
 from common.messages import Accepted, Busy, Cancel, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
-from workers.slots import Slots
+from workers.slots import Claim, Slots
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +22,9 @@ class Backend(Protocol):
     def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]: ...
 
 
-@dataclass
-class _Job:
+class _Job(NamedTuple):
     task: asyncio.Task[None]
-    open_choices: set[int]
+    claim: Claim
 
 
 class Session:
@@ -40,9 +38,9 @@ class Session:
     def hear(self, message: LinkMessage) -> None:
         match message:
             case Submit(ticket, _, progress):
-                choices = {index for index, choice in enumerate(progress) if not choice.finished}
-                if self._slots.promise(len(choices), self._announce_free_slot):
-                    self._jobs[ticket] = _Job(asyncio.create_task(self._serve(message, sorted(choices))), choices)
+                unfinished = {index for index, choice in enumerate(progress) if not choice.finished}
+                if claim := self._slots.claim(len(progress), unfinished, self._announce_free_slot):
+                    self._jobs[ticket] = _Job(asyncio.create_task(self._serve(message, claim)), claim)
                 else:
                     self._link.send(Busy(ticket))
             case Cancel(ticket):
@@ -55,41 +53,36 @@ class Session:
     def _cancel(self, ticket: Ticket) -> None:
         if job := self._jobs.get(ticket):
             job.task.cancel()
-            self._release(ticket)
+            self._end(ticket)  # now, not when the task has unwound: the gateway already counts the slot as free
 
-    def _release(self, ticket: Ticket, choice: int | None = None) -> None:
-        """The one place where slots are given back: one choice's, or all that the request still holds."""
-        if job := self._jobs.get(ticket):
-            ended = job.open_choices if choice is None else {choice}
-            job.open_choices = job.open_choices - ended
-            if not job.open_choices:
-                del self._jobs[ticket]
-            self._slots.release(len(ended))
+    def _end(self, ticket: Ticket) -> None:
+        if job := self._jobs.pop(ticket, None):
+            self._slots.release(job.claim)
 
-    async def _serve(self, submit: Submit, choices: list[int]) -> None:
+    async def _serve(self, submit: Submit, claim: Claim) -> None:
         ticket = submit.ticket
         try:
             request = await self._backend.prepare(submit.request)
             await self._link.send_bulk(Accepted(ticket, None if request == submit.request else request)).wait()
             async with asyncio.TaskGroup() as group:
-                for index in choices:
+                for index in sorted(claim.open_choices):
                     prompt, number = request.prompts[index // request.n], index % request.n
                     choice = Choice(request.id, request.model, prompt, request.sampling, number, submit.progress[index])
-                    group.create_task(self._generate(ticket, index, choice))
+                    group.create_task(self._generate(ticket, claim, index, choice))
         except Exception as error:
             self._flush()
             self._link.send(Failed(ticket, _problem(ticket, error)))
         finally:
-            self._release(ticket)
+            self._end(ticket)
 
-    async def _generate(self, ticket: Ticket, index: int, choice: Choice) -> None:
-        async with self._slots.turns, aclosing(self._backend.generate_stream(choice)) as deltas:
+    async def _generate(self, ticket: Ticket, claim: Claim, index: int, choice: Choice) -> None:
+        async with self._slots.turn(claim), aclosing(self._backend.generate_stream(choice)) as deltas:
             async for delta in deltas:
                 if not self._deltas:  # the rest of this engine step's deltas come before the flush does
                     asyncio.get_running_loop().call_soon(self._flush)
                 self._deltas.append((ticket, index, delta))
                 if delta.finish:
-                    self._release(ticket, index)
+                    self._slots.release(claim, index)
                     return
         raise RuntimeError("generate_stream ended without a finish")
 

@@ -12,7 +12,7 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 
 from common.errors import SetupError, first_line
-from workers.models.checkpoint import GGUF_ADVICE, Checkpoint
+from workers.models.checkpoint import GGUF_ADVICE, Checkpoint, lacking
 from workers.progress import ProgressBar
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -61,8 +61,10 @@ def _open_on_hub(name: str, revision: str | None) -> Checkpoint:
         with _explained(name):
             return Path(hub.hf_hub_download(name, file, revision=revision, tqdm_class=bar))
 
-    folders = [fetch(file).parent for file in files if "config.json" in files and _SMALL_FILE.fullmatch(file)]
-    return Checkpoint(name, folders[0] if folders else Path(), files, fetch)
+    if not {"config.json", "tokenizer.json"} & set(files):
+        raise lacking(name, "config.json", files)
+    folders = [fetch(file).parent for file in files if _SMALL_FILE.fullmatch(file)]
+    return Checkpoint(name, folders[0], files, fetch)
 
 
 def _download_bar(description: str, *, shown: bool, **options: Any) -> ProgressBar:

@@ -9,6 +9,7 @@ from common.errors import SetupError
     [
         ("box:8000", "http://box:8000"),
         ("http://box:8000/", "http://box:8000"),
+        ("http://box:8000/v1", "http://box:8000"),
         ("HTTPS://box/muster/", "https://box/muster"),
         ("[::1]:8000", "http://[::1]:8000"),
     ],

@@ -47,6 +47,14 @@ async def test_a_name_in_use_waits_for_its_holder_to_leave(cluster, caplog):
     await eventually(lambda: cluster.view_of(second))
 
 
+async def test_a_worker_that_no_gateway_can_reach_is_not_ready_and_says_so(cluster, caplog, monkeypatch):
+    monkeypatch.setattr("workers.base.GATEWAY_PATH", "/blocked")
+    worker = cluster.start_worker(name="a")
+    await eventually(lambda: "HTTP 403 for /blocked" in caplog.text)
+    await until_state(cluster, "a", "loading")
+    assert worker.status().capabilities and worker.status().state == "loading"
+
+
 async def test_a_wrong_token_is_final(cluster):
     with pytest.raises(SetupError, match="--join-token"):
         await cluster.start_worker(join_token="guess", loading=True).task

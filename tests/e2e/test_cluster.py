@@ -3,8 +3,10 @@
 import re
 import shlex
 import signal
+import ssl
 import subprocess
 
+import httpx
 import openai
 import pytest
 
@@ -68,10 +70,11 @@ def test_the_supervisor_restarts_its_child_and_the_child_dies_with_it(machine, t
 
 def test_up_serves_several_models_and_ctrl_c_ends_every_process(machine, tiny_folder, tmp_path):
     (tmp_path / "it's a model").symlink_to(tiny_folder)
-    up = machine.start("muster", "up", "it's a model", tiny_folder, "--max-total-tokens", 64)
+    up = machine.start("muster", "up", "it's a model", "--model-path", tiny_folder, "--max-total-tokens", 64)
     up.until_output("Muster is up")
     assert re.search(r"Loading .*: 100%", up.output)
     assert "--host 0.0.0.0" in up.output
+    assert "The cache holds 64 tokens" in up.output
     assert {model.id: model.context_length for model in machine.sdk().models.list()} == dict.fromkeys(
         ["it's a model", str(tiny_folder)], 64
     )
@@ -100,7 +103,9 @@ def test_ctrl_c_during_loading_ends_every_process(machine, tiny_folder):
 
 
 def test_an_api_that_has_had_a_key_never_goes_keyless(machine):
-    keyed = machine.start("launch-controller", env={"MUSTER_API_KEYS": "a, b"}).until_output("Muster is up")
+    given = {"MUSTER_API_KEYS": "given-key, b", "MUSTER_JOIN_TOKEN": "given-token"}
+    keyed = machine.start("launch-controller", env=given).until_output("Muster is up")
+    assert "given-" not in keyed.output
     assert list(machine.sdk("b").models.list()) == []
     keyed.press_ctrl_c()
 
@@ -127,4 +132,8 @@ def test_up_serves_https(machine, tiny_folder):
     make = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=localhost"
     subprocess.run(make.split(), cwd=machine.folder, check=True, capture_output=True)
     flags = ["--ssl-certfile", "cert.pem", "--ssl-keyfile", "key.pem"]
-    assert "https://127.0.0.1" in machine.start("muster", "up", tiny_folder, *flags).until_output("is up").output
+    machine.start("muster", "up", tiny_folder, *flags).until_output("is up at https://")
+    trust = ssl.create_default_context(cafile=machine.folder / "cert.pem")
+    body = {"model": str(tiny_folder), "prompt": "Hi"}
+    url = f"https://localhost:{machine.port}/v1/completions"
+    assert httpx.post(url, json=body, verify=trust, trust_env=False).json()["usage"]["completion_tokens"] == 16

@@ -86,7 +86,10 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(sdk):
 
 
 def test_completions_take_text_ids_and_lists(sdk, tokenizer):
-    prompts, options = ["The capital of Italy is", "😀 😀 😀 😀"], {"model": SMOL, "temperature": 0, "max_tokens": 12}
+    prompts, options = (
+        ["The capital of Italy is", "a 😀\nb 😀\nc 😀\nd 😀\ne"],
+        {"model": SMOL, "temperature": 0, "max_tokens": 12},
+    )
     texts = [sdk.completions.create(prompt=prompt, **options).choices[0].text for prompt in prompts]
     assert "Rome" in texts[0] and texts[1].startswith(" 😀")
     together = sdk.completions.create(prompt=[tokenizer.encode(prompt) for prompt in prompts], **options)
@@ -182,9 +185,12 @@ def test_the_largest_bodies_disturb_no_live_stream(machine, sdk):
         ("chat/completions", largest_body(chat_start + b'{"role": "user", "content": "', b"word ", b'"}]}'), 400),
         ("chat/completions", largest_body(chat_start, message + b",", message + b"]}"), 400),
         ("completions", largest_body(b'{"model": %b, "prompt": [' % model, b"1,", b"1]}"), 400),
+        ("completions", largest_body(b'{"model": %b, "prompt": [' % model, b"[1],", b"[1]]}"), 400),
         ("chat/completions", largest_body(chat_start + message + b'], "extra": [', b"[[]],", b"0]}"), 200),
         ("chat/completions", largest_body(chat_start + message + b'], "stop": "', b"x", b'"}'), 200),
     ]
+    call = b'{"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f", "arguments": "['
+    bodies.append(("chat/completions", largest_body(chat_start + call, b"[],", b'[]]"}}]}]}'), 400))
     flowing, enough = threading.Barrier(3), threading.Event()
 
     def listen(seed):
@@ -205,7 +211,7 @@ def test_the_largest_bodies_disturb_no_live_stream(machine, sdk):
                 assert len(body) == limits.BODY_BYTES
                 response = machine.http.post(f"/v1/{route}", content=body)
                 assert response.status_code == status, response.text
-                assert status == 200 or response.json()["error"]["code"] == "context_length_exceeded"
+                assert status == 200 or response.json()["error"]["param"] in ("messages", "prompt")
             assert machine.http.post("/v1/completions", content=bodies[0][1] + b" ").status_code == 413
         finally:
             enough.set()

@@ -17,6 +17,7 @@ def hub(tiny_folder, tmp_path):
         "us/tiny": files | {"pytorch_model.bin": b"unwanted", "onnx/config.json": b"unwanted"},
         "us/gated": files,
         "us/huge": files | {"config.json": json.dumps(huge).encode()},
+        "us/words": {name: content for name, content in files.items() if name.startswith("tokenizer")},
         "us/tiny-GGUF": {"tiny-q4.gguf": b"GGUF"},
     }
     with running_hub(repositories, gated=["us/gated"]) as (url, downloaded):
@@ -25,7 +26,7 @@ def hub(tiny_folder, tmp_path):
 
 def test_a_model_is_downloaded_with_progress_and_then_needs_no_network(machine, hub):
     env, downloaded = hub
-    up = machine.start("muster", "up", "us/tiny", env=env).until_output("Muster is up")
+    up = machine.start("muster", "up", "us/tiny", "--tokenizer-path", "us/words", env=env).until_output("Muster is up")
     assert "Downloading us/tiny/model.safetensors: 100%" in up.output
     assert not {"pytorch_model.bin", "onnx/config.json"} & set(downloaded)
     up.press_ctrl_c()
@@ -62,6 +63,8 @@ def test_a_model_that_cannot_be_served(machine, hub, model, words):
         (["--name", "two\nlines"], "letters, digits"),
         (["--controller-address", "ftp://box"], "such as http://host:8000"),
         (["--model-path", ""], "--model-path"),
+        (["--model-names", "caf\udce9"], "--model-names is not valid UTF-8"),
+        (["--state-dir", "~nobody-at-all/state"], "--state-dir"),
     ],
 )
 def test_a_workers_flag_that_cannot_work(machine, tiny_folder, arguments, words):

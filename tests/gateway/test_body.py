@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import limits
-from gateway.api import body
+from gateway.api import json_input
 from tests.support.cluster import error_of
 
 VALID = b'{"model": "m", "prompt": "p"}'
@@ -26,8 +26,8 @@ def depth_of(value):
 @given(json_values, st.integers(0, 4), st.integers(1, 9))
 def test_depth_counts_no_bracket_inside_a_string(value, depth, slice_bytes):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(body, "_SLICE_BYTES", slice_bytes)
-        assert body.is_deeper_than(json.dumps(value).encode(), depth) == (depth_of(value) > depth)
+        patch.setattr(json_input, "_SLICE_BYTES", slice_bytes)
+        assert json_input.is_deeper_than(json.dumps(value).encode(), depth) == (depth_of(value) > depth)
 
 
 @pytest.mark.parametrize(("levels", "status"), [(63, 200), (64, 400), (1_000_000, 400)])
@@ -58,6 +58,32 @@ async def test_bodies_as_people_send_them(cluster):
     form = {"content-type": "application/x-www-form-urlencoded"}  # curl's default
     response = await cluster.http.post("/v1/completions/", content=b"\xef\xbb\xbf" + VALID + b"\r\n", headers=form)
     assert response.status_code == 200
+
+
+async def test_half_an_emoji_is_named(cluster):
+    response = await cluster.http.post("/v1/completions", content=rb'{"model": "m", "prompt": "a\ud83d"}')
+    assert "surrogate" in response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize("with_head", [0, 5, len(VALID)])
+async def test_an_offer_of_http2_is_declined_and_the_body_kept(cluster, with_head):
+    await cluster.add_worker()
+    offer = f"connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\ncontent-length: {len(VALID)}"
+    reader, writer = await cluster.send_raw(offer, VALID[:with_head])
+    with contextlib.closing(writer):
+        await asyncio.sleep(0.05)
+        writer.write(VALID[with_head:])
+        assert b" 200 " in await reader.readline()
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [{"prompt": [[]] * 3000}, {"logit_bias": dict.fromkeys(range(200_000), 1)}, {"stop_token_ids": [1] * 600_000}],
+    ids=lambda fields: next(iter(fields)),
+)
+async def test_fields_that_are_slow_to_decode_are_bounded_first(cluster, fields):
+    error = (await cluster.complete(**fields)).json()["error"]
+    assert [error["param"]] == list(fields) and " is over " in error["message"]
 
 
 async def test_a_declared_size_over_the_limit_is_refused_unread(cluster):

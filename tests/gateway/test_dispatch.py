@@ -151,6 +151,38 @@ async def test_a_prompt_too_long_for_one_worker_goes_to_another(cluster):
     assert error_of(await cluster.complete(prompt="x" * 500, stream=True)) == (400, "context_length_exceeded")
 
 
+async def test_a_prompt_too_long_for_all_is_refused_without_waiting_for_the_roomiest(cluster):
+    roomy = await cluster.add_worker(context_length=100, limit=1, paused=True)
+    occupying = cluster.complete()
+    await eventually(lambda: roomy.generating)
+    await cluster.add_worker(context_length=10)
+    message = (await cluster.complete(prompt="x" * 500)).json()["error"]["message"]
+    assert "is 100 tokens, and the prompt has at least 500" in message
+    occupying.cancel()
+
+
+async def test_a_reply_that_outgrows_one_workers_context_goes_on_in_a_larger(cluster):
+    small = await cluster.add_worker(context_length=10, speed=99)
+    await cluster.add_worker(context_length=30)
+    reply = (await cluster.complete(max_tokens=99, n=2)).json()
+    assert [choice["text"] for choice in reply["choices"]] == [counting(25)] * 2
+    assert reply["muster"]["moves"] == 1
+    assert small.status().running == cluster.view_of(small).in_flight == 0
+
+
+async def test_a_long_list_of_prompts_takes_turns_with_other_requests(cluster):
+    worker = await cluster.add_worker(limit=4, paused=True)
+    batch = cluster.complete(prompt=["many"] * 200)
+    await eventually(lambda: worker.generating == 4)
+    single = cluster.complete(prompt="one")
+    await eventually(lambda: len(cluster.view_of(worker).jobs) == 2)
+    await asyncio.sleep(0.2)
+    worker.gate.set()
+    assert [reply.status_code for reply in await asyncio.gather(batch, single)] == [200, 200]
+    assert [choice.prompt.text for choice in worker.started].index("one") < 100
+    assert worker.most_at_once == 4
+
+
 async def test_a_backend_that_raises_costs_one_request(cluster, caplog):
     worker = await cluster.add_worker(limit=2)
     assert error_of(await cluster.complete(prompt="break", n=3)) == (500, "worker_error")

@@ -91,7 +91,7 @@ async def test_a_model_is_unknown_then_listed_then_away(cluster):
     assert error_of(await cluster.complete()) == (404, "model_not_found")
     worker = await cluster.add_worker(loading=True)
     assert await names() == []
-    assert (await cluster.http.get("/health")).status_code == 200
+    assert (await cluster.http.head("/health")).status_code == 200
     assert (await cluster.http.get("/ready")).status_code == 503
 
     worker.loaded.set()

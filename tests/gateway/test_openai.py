@@ -95,6 +95,7 @@ async def test_every_shape_of_content_reaches_the_worker(cluster):
         {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "42", "tool_call_id": "c"},
+        {"role": "assistant", "refusal": "No.", "function_call": call["function"]},
     ]
     await chat(cluster, messages=messages)
     assert worker.started[0].prompt == Chat(
@@ -102,6 +103,7 @@ async def test_every_shape_of_content_reaches_the_worker(cluster):
             Message("developer", "a\nb"),
             Message("assistant", "", tool_calls=(ToolCall("c", "f", "{}"),)),
             Message("tool", "42", tool_call_id="c"),
+            Message("assistant", "No.", tool_calls=(ToolCall("call00003", "f", "{}"),)),
         ]
     )
 

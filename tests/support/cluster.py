@@ -8,7 +8,7 @@ import json
 
 import httpx
 
-from common.errors import CONTEXT_LENGTH_EXCEEDED, RequestError
+from common.errors import RequestError
 from common.generation import Delta, Finish, Text
 from common.status import Activity, Capabilities
 from gateway.settings import GatewaySettings
@@ -59,7 +59,7 @@ class ScriptedWorker(BaseModelWorker):
     async def prepare(self, request):
         prompt = request.prompts[0]
         if isinstance(prompt, Text) and len(prompt.text) >= self.capabilities.context_length:
-            raise RequestError.invalid("prompt", "Too long.", CONTEXT_LENGTH_EXCEEDED)
+            raise RequestError.too_long("prompt", len(prompt.text), self.capabilities.context_length)
         return request
 
     async def generate_stream(self, choice):
@@ -67,7 +67,7 @@ class ScriptedWorker(BaseModelWorker):
         self.generating += 1
         self.most_at_once = max(self.most_at_once, self.generating)
         try:
-            length = choice.sampling.max_tokens or 3
+            length = min(choice.sampling.max_tokens or 3, self.capabilities.context_length - 5)
             for index in range(len(choice.progress.token_ids), length):
                 if index == self.pause_at:
                     await self.gate.wait()

@@ -18,3 +18,9 @@ def test_every_end_token_stops_a_reply_and_a_callers_add_to_them():
 def test_another_worker_changes_nothing_that_was_resolved():
     resolved = QWEN.resolve(Sampling(seed=0))
     assert ModelDefaults({"temperature": 1.3, "min_p": 0.1, "eos_token_id": 8}, {}, 7).resolve(resolved) == resolved
+
+
+def test_a_default_that_is_not_applied_is_named(caplog):
+    defaults = ModelDefaults({"top_k": 20.0, "num_beams": 1, "stop_strings": [], "suppress_tokens": [5]}, {}, None)
+    assert defaults.resolve(Sampling(seed=0)).top_k == 20
+    assert caplog.messages == ["`suppress_tokens` in the model's generation_config.json is not applied."]

@@ -12,6 +12,7 @@
 """
 
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +26,9 @@ Ids = NDArray[np.intp]
 GREEDY_BELOW = 1e-5
 _GOLDEN = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
+
+# A long `logit_bias` takes milliseconds to turn into arrays, which every neighbour would wait for at each step.
+_biases: WeakKeyDictionary[Sequence, tuple[Ids, Floats]] = WeakKeyDictionary()
 
 
 def sample(logits: Floats, sequence: Sequence) -> Sampled:
@@ -65,7 +69,10 @@ def _mix(state: Any) -> Any:
 def _adjusted(logits: Floats, sequence: Sequence) -> Floats:
     options, scores = sequence.sampling, logits.copy()
     if options.logit_bias:
-        scores[list(options.logit_bias)] += np.array(list(options.logit_bias.values()), np.float32)
+        if sequence not in _biases:
+            _biases[sequence] = np.array([*options.logit_bias]), np.array([*options.logit_bias.values()], np.float32)
+        biased, amounts = _biases[sequence]
+        scores[biased] += amounts
     if (penalty := options.repetition_penalty or 1) != 1:
         seen = np.array(sequence.token_ids)
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)

@@ -29,7 +29,7 @@ class Checkpoint:
     @property
     def config(self) -> dict[str, Any]:
         if "config.json" not in self._files:
-            raise self._unusable("config.json")
+            raise lacking(self.name, "config.json", self._files)
         return self._read_json("config.json") | dict(self.overrides)
 
     @property
@@ -40,7 +40,7 @@ class Checkpoint:
         if _WEIGHTS in self._files:
             return [self._fetch(_WEIGHTS)]
         if _WEIGHTS_INDEX not in self._files:
-            raise self._unusable(_WEIGHTS)
+            raise lacking(self.name, _WEIGHTS, self._files)
         shards = self._read_json(_WEIGHTS_INDEX).get("weight_map")
         if not isinstance(shards, dict):
             raise SetupError(f"{self.folder / _WEIGHTS_INDEX} has no `weight_map`. Download the model again.")
@@ -59,15 +59,13 @@ class Checkpoint:
             raise SetupError(f"{path} is not a JSON object. Correct it, or download the model again.")
         return content
 
-    def _unusable(self, missing: str) -> SetupError:
-        suffixes = {PurePosixPath(name).suffix for name in self._files}
-        if ".gguf" in suffixes:
-            return SetupError(f"{self.name} holds GGUF files. {GGUF_ADVICE}")
-        if missing == _WEIGHTS and suffixes & {".bin", ".pt", ".pth"}:
-            return SetupError(
-                f"{self.name} has only pickled weights, which can run code when loaded. "
-                "Use a copy of the model in safetensors."
-            )
+
+def lacking(model: str, missing: str, files: list[str]) -> SetupError:
+    suffixes = {PurePosixPath(name).suffix for name in files}
+    if ".gguf" in suffixes:
+        return SetupError(f"{model} holds GGUF files. {GGUF_ADVICE}")
+    if missing == _WEIGHTS and suffixes & {".bin", ".pt", ".pth"}:
         return SetupError(
-            f"{self.name} has no {missing}. Give a Hugging Face model's name, or a folder that holds one."
+            f"{model} has only pickled weights, which can run code when loaded. Use a copy of the model in safetensors."
         )
+    return SetupError(f"{model} has no {missing}. Give a Hugging Face model's name, or a folder that holds one.")

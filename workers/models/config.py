@@ -31,11 +31,11 @@ class _Options(msgspec.Struct):
     tie_word_embeddings: bool = False
     attention_bias: bool | None = False
     mlp_bias: bool | None = False
-    sliding_window: Size | None = None
+    sliding_window: Annotated[int, msgspec.Meta(ge=0)] | None = None
     use_sliding_window: bool | None = False
     max_window_layers: int = 28
     layer_types: list[str] | None = None
-    rope_theta: float = 10_000.0
+    rope_theta: float | None = None
     rope_scaling: dict[str, Any] | None = None
     rope_parameters: dict[str, Any] | None = None
 
@@ -58,6 +58,7 @@ _ONLY_VALUES = {
 _NO_EFFECT = re.compile(
     r"_.*|.*_(token_id|version|dropout)|architectures|auto_map|model_type|(torch_)?dtype|initializer_range"
     r"|use_cache|pretraining_tp|is_llama_config|transformers\.js_config|unsloth_.*|attn_implementation"
+    r"|use_flash_.*"
 )
 # An unknown option that speaks of one of these would change the arithmetic.
 _ARITHMETIC = re.compile(
@@ -116,8 +117,7 @@ def read_decoder_config(raw: Mapping[str, Any]) -> DecoderConfig:
         raise _unimplemented("num_key_value_heads", kv_heads, f"it must divide the {heads} attention heads")
     if head_size % 2 or not head_size:
         raise _unimplemented("head_dim", head_size, "rotary embeddings need an even size")
-    rope = {"rope_theta": options.rope_theta} | (options.rope_parameters or {}) | (options.rope_scaling or {})
-    rotary = read_rotary(rope, head_size, options.max_position_embeddings)
+    rotary = read_rotary(_rope(options), head_size, options.max_position_embeddings)
     return DecoderConfig(
         family=family,
         vocab_size=options.vocab_size,
@@ -155,8 +155,15 @@ def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
             logger.warning("`%s` in config.json is no option of this architecture, and has no effect.", name)
 
 
+def _rope(options: _Options) -> dict[str, Any]:
+    """Where a config has both spellings, the older was added by hand or by a flag, and so it wins."""
+    newer = options.rope_parameters or {}
+    theta = {"rope_theta": options.rope_theta or newer.get("rope_theta") or 10_000.0}
+    return theta | options.rope_scaling if options.rope_scaling else newer | theta
+
+
 def _windows(family: str, options: _Options) -> tuple[int | None, ...]:
-    layers, window = options.num_hidden_layers, options.sliding_window
+    layers, window = options.num_hidden_layers, options.sliding_window or None
     if family == "llama" and window and window < options.max_position_embeddings:
         raise _unimplemented("sliding_window", window, "Llama has no sliding window")
     if family == "llama" or (family != "mistral" and not options.use_sliding_window):

@@ -60,6 +60,8 @@ class _Yarn(_Linear, kw_only=True):
     mscale: float = 0
     mscale_all_dim: float = 0
     truncate: bool = True
+    attn_factor: Positive = 1  # the YaRN authors' multiplier, which transformers leaves out
+    finetuned: bool = False  # a label
 
     def stretch(self, frequencies: Frequencies, context_length: int) -> Rotary:
         pairs, trained = len(frequencies), self.original_max_position_embeddings
@@ -78,7 +80,7 @@ class _Yarn(_Linear, kw_only=True):
         if self.mscale and self.mscale_all_dim:
             scale = (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         length = max(context_length, int(trained * self.factor))
-        return Rotary(self.blend(frequencies, kept), length, self.attention_factor or scale)
+        return Rotary(self.blend(frequencies, kept), length, self.attention_factor or scale * self.attn_factor)
 
 
 _KINDS: dict[str, type[_Plain]] = {"default": _Plain, "linear": _Linear, "llama3": _Llama3, "yarn": _Yarn}

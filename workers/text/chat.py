@@ -12,6 +12,8 @@ from common.generation import Message, ToolCall
 
 Conversation = list[dict[str, Any]]
 
+_REASONING_TAG = re.compile(r"</?think(ing)?>")
+
 
 class ChatTemplate:
     def __init__(self, tokenizer: TokenizersBackend) -> None:
@@ -20,6 +22,9 @@ class ChatTemplate:
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
         self._knows_tool_calls = "tool_calls" in source
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        if tokenizer.chat_control_tokens is None:
+            # Replies carry their reasoning tags as text, and templates look for them in the history.
+            tokenizer.chat_control_tokens = [t for t in added if t in source and not _REASONING_TAG.fullmatch(t)]
         self._added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
 
     def conversation(self, messages: list[Message]) -> Conversation:

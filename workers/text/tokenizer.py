@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from transformers import AutoTokenizer, TokenizersBackend
 
-from common.errors import CONTEXT_LENGTH_EXCEEDED, RequestError, SetupError, first_line
+from common.errors import RequestError, SetupError, first_line
 from common.generation import Chat, Prompt, Text, Tokens
 from workers.text.chat import ChatTemplate
 from workers.text.detokenizer import TokenBytes
@@ -44,7 +44,10 @@ class ModelTokenizer:
             message = "This model has no chat template. Use /v1/completions, or start its worker with --chat-template."
             raise RequestError.invalid("messages", message)
         if len(chat.messages) > context_length:  # each takes a token, and rendering so many takes seconds
-            _refuse_if_too_long("messages", len(chat.messages), context_length, "at least ")
+            _refuse_if_too_long("messages", len(chat.messages), context_length, exact=False)
+        # Parsing megabytes of JSON holds the interpreter lock, and so every stream, for seconds.
+        calls = " ".join(f"{call.name} {call.arguments}" for message in chat.messages for call in message.tool_calls)
+        self._refuse_if_far_too_long("messages", calls, context_length)
         conversation = self._template.conversation(chat.messages)
         # The template has written any start token itself.
         ids = self._encode("messages", self._template.render(conversation), context_length, add_special_tokens=False)
@@ -54,14 +57,18 @@ class ModelTokenizer:
         return ids
 
     def _encode(self, param: str, text: str, context_length: int, *, add_special_tokens: bool) -> list[int]:
-        if len(text) > _SLICE_CHARACTERS:  # megabytes would take gigabytes and a minute, only to be refused
-            counted = 0
-            for start in range(0, len(text), _SLICE_CHARACTERS):
-                counted += len(self._ids(text[start : start + _SLICE_CHARACTERS], False)) - _SLICE_ERROR
-                _refuse_if_too_long(param, counted, context_length, "at least ")
+        self._refuse_if_far_too_long(param, text, context_length)
         ids = self._ids(text, add_special_tokens)
         _refuse_if_too_long(param, len(ids), context_length)
         return ids
+
+    def _refuse_if_far_too_long(self, param: str, text: str, context_length: int) -> None:
+        """Counts in slices: megabytes at once would take gigabytes and a minute, only to be refused."""
+        if len(text) > _SLICE_CHARACTERS:
+            counted = 0
+            for start in range(0, len(text), _SLICE_CHARACTERS):
+                counted += len(self._ids(text[start : start + _SLICE_CHARACTERS], False)) - _SLICE_ERROR
+                _refuse_if_too_long(param, counted, context_length, exact=False)
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets other threads run meanwhile.
@@ -69,13 +76,9 @@ class ModelTokenizer:
         return ids
 
 
-def _refuse_if_too_long(param: str, tokens: int, context_length: int, qualifier: str = "") -> None:
+def _refuse_if_too_long(param: str, tokens: int, context_length: int, *, exact: bool = True) -> None:
     if tokens >= context_length:
-        message = (
-            f"This model's maximum context length is {context_length} tokens, and the prompt has "
-            f"{qualifier}{tokens}. Shorten `{param}`, leaving room for the reply."
-        )
-        raise RequestError.invalid(param, message, CONTEXT_LENGTH_EXCEEDED)
+        raise RequestError.too_long(param, tokens, context_length, exact=exact)
 
 
 def load_tokenizer(folder: Path, chat_template: str | None = None) -> ModelTokenizer:
@@ -88,6 +91,8 @@ def load_tokenizer(folder: Path, chat_template: str | None = None) -> ModelToken
     # Given no files, transformers makes up a tokenizer that knows only its control tokens.
     if not isinstance(tokenizer, TokenizersBackend) or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise SetupError(f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer-path.")
+    if isinstance(named := tokenizer.chat_template, dict) and "default" not in named and chat_template is None:
+        raise SetupError("The model has no default among its chat templates. Give one with --chat-template.")
     if chat_template is not None:
         tokenizer.chat_template = chat_template
         try:

@@ -2,13 +2,14 @@
 
 import re
 import secrets
-from typing import Annotated, overload
+from typing import Annotated, Any, overload
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from common import limits
 from common.errors import RequestError, excerpt
 from common.generation import Prompt, Request, Sampling
+from gateway.api.json_input import decode
 from gateway.api.openai.unsupported import Unsupported
 
 LARGEST_INTEGER = 2**31 - 1
@@ -16,6 +17,9 @@ LARGEST_INTEGER = 2**31 - 1
 Number = int | float  # for whole numbers, which some clients write as 1.0
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
+Bias = Annotated[float, Meta(ge=-100, le=100)]
+
+_NULL = Raw(b"null")
 
 
 class StreamOptions(Struct):
@@ -37,17 +41,16 @@ class Options(Unsupported, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    logit_bias: Raw = _NULL
     stop: str | Annotated[list[str], Meta(max_length=limits.STOP_STRINGS)] | None = None
-    stop_token_ids: list[Number] | None = None
+    stop_token_ids: Raw = _NULL
     ignore_eos: bool | None = None
 
     def request(self, request_id: str, prompts: list[Prompt], default_max_tokens: int | None) -> Request:
         self.refuse_unsupported()
         n = whole("n", self.n, 1, limits.CHOICES) or 1
         if len(prompts) * n > limits.SEQUENCES:
-            message = f"`prompt` times `n` is over the limit of {limits.SEQUENCES} choices. Split the request."
-            raise RequestError.invalid("prompt", message)
+            raise too_many_choices()
         return Request(request_id, self.model, prompts, self._sampling(default_max_tokens), n)
 
     def _sampling(self, default_max_tokens: int | None) -> Sampling:
@@ -56,7 +59,8 @@ class Options(Unsupported, kw_only=True):
         older_length = whole("max_tokens", self.max_tokens, 1)
         length = whole("max_completion_tokens", self.max_completion_tokens, 1) or older_length or default_max_tokens
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
-        stop_ids = {whole("stop_token_ids", id, 0, LARGEST_INTEGER) for id in set(self.stop_token_ids or ())}
+        stop_ids = _token_table("stop_token_ids", self.stop_token_ids, list[Number]) or []
+        biases = _token_table("logit_bias", self.logit_bias, dict[str, Bias]) or {}
         return Sampling(
             seed=secrets.randbits(64) if seed is None else seed % 2**64,
             max_tokens=length and min(length, LARGEST_INTEGER),
@@ -67,9 +71,9 @@ class Options(Unsupported, kw_only=True):
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty or 0.0,
             frequency_penalty=self.frequency_penalty or 0.0,
-            logit_bias={_token_id(key): bias for key, bias in (self.logit_bias or {}).items()},
+            logit_bias={_token_id(key): bias for key, bias in biases.items()},
             stop=tuple(stop for stop in stops if stop),
-            stop_token_ids=tuple(sorted(stop_ids)),
+            stop_token_ids=tuple(whole("stop_token_ids", id, 0, LARGEST_INTEGER) for id in stop_ids),
             ignore_eos=bool(self.ignore_eos),
         )
 
@@ -85,6 +89,17 @@ def whole(name: str, value: Number | None, lowest: int, highest: int | None = No
         bounds = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
         raise RequestError.invalid(name, f"`{name}` must be a whole number {bounds}, not {str(value)[:40]}.")
     return int(value)
+
+
+def _token_table(name: str, raw: Raw, shape: Any) -> Any:
+    if len(raw) > limits.TOKEN_TABLE_BYTES:
+        raise RequestError.invalid(name, f"`{name}` is over {limits.TOKEN_TABLE_BYTES >> 20} MiB. List fewer tokens.")
+    return decode(raw, shape | None, name)
+
+
+def too_many_choices() -> RequestError:
+    message = f"`prompt` times `n` is over the limit of {limits.SEQUENCES} choices. Split the request."
+    return RequestError.invalid("prompt", message)
 
 
 def _token_id(key: str) -> int:

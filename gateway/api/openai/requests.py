@@ -2,14 +2,16 @@
 
 from typing import Annotated, Literal, cast
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Raw, Struct
 
 from common import limits
 from common.errors import RequestError, excerpt
 from common.generation import Chat, Message, Prompt, Request, Text, Tokens, ToolCall
-from gateway.api.openai.options import LARGEST_INTEGER, Options
+from gateway.api.json_input import count_containers, decode
+from gateway.api.openai.options import LARGEST_INTEGER, Options, too_many_choices
 
 TokenId = Annotated[int, Meta(ge=0, le=LARGEST_INTEGER)]
+Prompts = str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
 
 _DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 
@@ -36,15 +38,19 @@ class _Message(Struct, gc=False):
     name: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
+    refusal: str | None = None
+    function_call: _Function | None = None  # the older spelling of one tool call
 
     def translate(self, index: int) -> Message:
         if self.content is None and self.role != "assistant":
             param = f"messages[{index}].content"
             raise RequestError.invalid(param, f"`{param}` is required for the role {self.role}.")
-        content = self.content or ""
+        content = self.content or self.refusal or ""
         if isinstance(content, list):
             content = "\n".join(_text_of(part, index, place) for place, part in enumerate(content))
         calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ())
+        if self.function_call:
+            calls += (ToolCall(f"call{index:05}", self.function_call.name, self.function_call.arguments),)
         return Message(self.role, content, self.name, calls, self.tool_call_id)
 
 
@@ -66,18 +72,21 @@ class ChatBody(Options, kw_only=True):
 
 
 class CompletionBody(Options, kw_only=True):
-    prompt: str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
+    prompt: Raw
 
     def translate(self, request_id: str) -> Request:
         return self.request(request_id, self._prompts(), _DEFAULT_COMPLETION_TOKENS)
 
     def _prompts(self) -> list[Prompt]:
-        if isinstance(self.prompt, str):
-            return [Text(self.prompt)]
-        if all(isinstance(item, int) for item in self.prompt):
-            return [Tokens(cast(list[int], self.prompt))]
+        if count_containers(bytes(self.prompt)) > limits.SEQUENCES + 1:
+            raise too_many_choices()
+        given = decode(self.prompt, Prompts, "prompt")
+        if isinstance(given, str):
+            return [Text(given)]
+        if all(isinstance(item, int) for item in given):
+            return [Tokens(given)]
         prompts: list[Prompt] = []
-        for item in self.prompt[: limits.SEQUENCES + 1]:  # one too many is enough to be refused
+        for item in given[: limits.SEQUENCES + 1]:  # one too many is enough to be refused
             if isinstance(item, int):
                 message = "`prompt` must be a string, a list of token ids, or a list of either; it mixes them."
                 raise RequestError.invalid("prompt", message)

@@ -9,6 +9,7 @@ from common.errors import RequestError
 # Each field, with the values besides null that ask for nothing, which clients send unbidden.
 _HARMLESS: dict[str, list[Any]] = {
     "add_generation_prompt": [True],
+    "add_special_tokens": [],
     "allowed_token_ids": [],
     "audio": [],
     "bad_words": [[]],
@@ -24,9 +25,11 @@ _HARMLESS: dict[str, list[Any]] = {
     "guided_json": [],
     "guided_regex": [],
     "include_stop_str_in_output": [False],
+    "length_penalty": [1, 1.0],
     "logprobs": [False],
     "min_tokens": [0],
     "modalities": [["text"]],
+    "prompt_embeds": [],
     "prompt_logprobs": [],
     "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],

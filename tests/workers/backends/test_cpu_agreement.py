@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from llvmlite.binding import get_host_cpu_features
 from transformers import AutoTokenizer
 
 from tests.support.models import Run, cpu_runner, reference_greedy, reference_model, save_random_model
@@ -121,19 +122,36 @@ def test_infinities_left_in_a_block_harm_no_later_request(tmp_path):
     assert np.array_equal(Run(runner, healthy, tokens=3).logits[0], expected)
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="it names x86 features")
-def test_another_vector_unit_gives_the_same_bits_from_kernels_cached_between_starts(tmp_path):
-    folder = save_random_model(tmp_path / "model", **MODELS["qwen3, bfloat16"])
-    prompts = [random_prompt(length) for length in (1, 4, 45)]
+def run_as_on(processor, features, folder, prompts, cache):
+    """The logits from kernels built for another x86 processor, and how many kernels had to be compiled."""
     script = f"""
-import sys, numpy
+import numpy
 from tests.support.models import Run, cpu_runner
 from workers.backends.cpu.kernels import blocks, tiles
-numpy.save(sys.argv[1], Run(cpu_runner({str(folder)!r}), {prompts}, 5).logits)
-print(tiles.PANEL_ROWS, sum(blocks.add_mlp.stats.cache_misses.values()))
+numpy.save({str(cache / "logits.npy")!r}, Run(cpu_runner({str(folder)!r}), {prompts}, 5).logits)
+assert tiles.PANEL_ROWS == 6
+print(sum(blocks.add_mlp.stats.cache_misses.values()))
 """
-    avx2 = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-c", script, tmp_path / "logits.npy"]
-    starts = [subprocess.check_output(command, env=os.environ | avx2, text=True).split() for _ in range(2)]
-    assert starts == [["6", "1"], ["6", "0"]]
-    assert np.array_equal(np.load(tmp_path / "logits.npy"), Run(cpu_runner(folder), prompts, 5).logits)
+    target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(cache)}
+    compiled = int(subprocess.check_output([sys.executable, "-c", script], env=os.environ | target))
+    return np.load(cache / "logits.npy"), compiled
+
+
+needs_avx2 = pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="it runs x86 code")
+
+
+@needs_avx2
+def test_avx2_gives_the_same_bits_from_kernels_cached_between_starts(tmp_path):
+    folder = save_random_model(tmp_path / "model", **MODELS["qwen3, bfloat16"])
+    prompts = [random_prompt(length) for length in (1, 4, 45)]
+    for expected_compilations in (1, 0):
+        logits, compiled = run_as_on("haswell", "+avx2,+fma,+f16c", folder, prompts, tmp_path)
+        assert compiled == expected_compilations
+        assert np.array_equal(logits, Run(cpu_runner(folder), prompts, 5).logits)
+
+
+@needs_avx2
+def test_float16_runs_on_a_generic_virtual_processor(tmp_path):
+    folder, prompts = save_random_model(tmp_path / "model", dtype="float16"), [random_prompt(20)]
+    logits, _ = run_as_on("x86-64-v2", "+sse4.2", folder, prompts, tmp_path)
+    assert np.abs(logits - Run(cpu_runner(folder), prompts, 5).logits).max() < TOLERANCE

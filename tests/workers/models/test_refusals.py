@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -42,6 +43,7 @@ def test_config_options(options, named):
 
 def test_labels_pass_and_other_unknown_options_are_named(caplog):
     read_decoder_config(LLAMA | {"_name_or_path": "x", "rope_interleaved": False, "attention_dropout": 0.1})
+    read_decoder_config(LLAMA | {"model_type": "qwen2", "sliding_window": 0, "use_flash_attn": True})
     assert not caplog.text
     read_decoder_config(LLAMA | {"trained_by": "us"})
     assert "`trained_by`" in caplog.text
@@ -50,6 +52,19 @@ def test_labels_pass_and_other_unknown_options_are_named(caplog):
 def test_the_older_spelling_of_yarn_stretches_the_context():
     yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
     assert read_decoder_config(LLAMA | {"rope_scaling": yarn}).context_length == 16_384
+
+
+def test_overrides_replace_the_checkpoints_rotary_options():
+    def rotary(**options):
+        return read_decoder_config(LLAMA | options).rotary
+
+    llama3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
+    yarn = {"rope_type": "yarn", "factor": 4.0, "finetuned": True}
+    stretched = rotary(rope_parameters=llama3, rope_scaling=yarn)
+    assert np.array_equal(stretched.frequencies, rotary(rope_theta=500.0, rope_scaling=yarn).frequencies)
+    overridden = rotary(rope_parameters={"rope_theta": 500.0}, rope_theta=9.0)
+    assert np.array_equal(overridden.frequencies, rotary(rope_theta=9.0).frequencies)
+    assert rotary(rope_scaling=yarn | {"attn_factor": 0.8782488562869419}).scale == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

@@ -30,6 +30,17 @@ def test_a_control_token_in_a_message_stays_text(smol, reference, text):
     assert text in reference.decode(ids)
 
 
+def test_a_template_can_still_drop_the_reasoning_from_a_replayed_reply(smol_folder):
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>"])  # not special, as Qwen3 has them
+    tokenizer.chat_template = (
+        "{{ '<tool_call>' if tools }}{% for m in messages %}{{ m.content.split('</think>')[-1].lstrip() }}{% endfor %}"
+    )
+    ids = ModelTokenizer(tokenizer).encode(Chat([Message("assistant", "<think>Hm</think>\n\nHi <tool_call>")]), 99)
+    assert tokenizer.decode(ids) == "Hi <tool_call>"
+    assert tokenizer.convert_tokens_to_ids("<tool_call>") not in ids
+
+
 def test_a_raw_prompt_may_hold_control_tokens(smol):
     assert smol.encode(Text("<|im_start|><|im_end|>"), 8192) == [START, END]
 

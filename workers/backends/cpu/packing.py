@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from common.errors import SetupError
 from workers.backends.cpu.kernels.blocks import PackedLinear
 from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
 from workers.backends.cpu.kernels.tiles import PANEL
@@ -32,7 +33,12 @@ def round_up(size: int, multiple: int) -> int:
 
 def untouched_memory(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
     """Zeroed, aligned bytes that take up memory only as they are written."""
-    region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    try:
+        region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:  # `ulimit -v`, or a kernel that does not overcommit
+        raise SetupError(
+            f"Cannot reserve memory ({error.strerror}). Lower --max-total-tokens, or choose a smaller model."
+        ) from None
     with contextlib.suppress(AttributeError, OSError):  # advice that only Linux takes
         region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return np.frombuffer(region, np.uint8)

@@ -1,6 +1,7 @@
 """A vector of 16 floats for kernels to compute with.
 
-LLVM maps it to one AVX-512 register, two AVX2 or four NEON registers, so results do not depend on the host.
+LLVM maps it to one AVX-512 register, two AVX2 or four NEON registers, so results are the same on any
+host that has fused multiply-add.
 Arrays must be contiguous, and are addressed by flat element offset without bounds checks.
 """
 

@@ -4,6 +4,7 @@ Every matrix product of the model, attention's two included, is made of these. E
 the depth in order, in an accumulator of its own, so it does not depend on the tile's shape.
 """
 
+import platform
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,7 +18,9 @@ from workers.backends.cpu.kernels.simd import FLOAT, INT, LANES, emit_data, emit
 
 PANEL = 2 * LANES  # outputs in one strip of packed weights
 
-_HAS_AVX512 = "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()).split(",")
+_FEATURES = (config.CPU_FEATURES or get_host_cpu_features()).split(",")
+_HAS_AVX512 = "+avx512f" in _FEATURES
+_CONVERTS_FLOAT16 = "+f16c" in _FEATURES or platform.machine() != "x86_64"  # generic virtual machines do not
 # The vectors of 16 sums that fit in registers beside the operands.
 _ACCUMULATORS = 24 if _HAS_AVX512 else 6
 PANEL_ROWS = 8 if _HAS_AVX512 else 6
@@ -54,8 +57,18 @@ def _emit_widened(builder: Any, strip: _Matrix, k: Any, columns: list[int], lane
         halves = builder.shl(pairs, ints([16] * lanes)), builder.and_(pairs, ints([-65536] * lanes))
         return [builder.bitcast(half, floats) for half in halves]
     if strip.dtype == types.uint16:  # float16, which Numba has no arrays of
-        return [builder.fpext(read(column, ir.VectorType(ir.HalfType(), lanes)), floats) for column in columns]
+        return [_emit_from_float16(builder, read(column, ir.VectorType(ir.IntType(16), lanes))) for column in columns]
     return [read(column, floats) for column in columns]
+
+
+def _emit_from_float16(builder: Any, halves: Any) -> Any:
+    lanes = halves.type.count
+    floats, ints = ir.VectorType(FLOAT, lanes), ir.VectorType(INT, lanes)
+    if _CONVERTS_FLOAT16:
+        return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), lanes)), floats)
+    # Sign, exponent and fraction move to their float32 places, and the product mends the exponent's bias.
+    moved = builder.and_(builder.shl(builder.sext(halves, ints), ints([13] * lanes)), ints([~0x70000000] * lanes))
+    return builder.fmul(builder.bitcast(moved, floats), floats([2.0**112] * lanes))
 
 
 def _emit_prefetch(builder: Any, ahead: _Matrix, k: Any) -> None:
