@@ -128,7 +128,7 @@ class Dispatcher:
             worker.in_flight -= worker.slots_for(job)
             job.advance(choice, delta)
             worker.in_flight += worker.slots_for(job)
-            if job.ended:
+            if not job.open_choices:
                 self._unplace(job)
 
     def _refused(self, worker: Worker, job: Job, problem: Problem) -> None:

@@ -160,15 +160,16 @@ def test_a_workers_refusal_is_a_true_400(sdk, options, param, words, stream):
     assert refusal.value.param == param
 
 
-def test_a_hang_up_frees_the_slot_and_the_cache(machine, sdk):
+@pytest.mark.parametrize("prompt_tokens", [1, 8000], ids=["in decode", "in prefill"])
+def test_a_hang_up_frees_the_slot_and_the_cache(machine, sdk, prompt_tokens):
+    wait_for(lambda: machine.workers()["solo"]["last_heartbeat_s"] > 0.5)
+    wait_for(lambda: machine.workers()["solo"]["last_heartbeat_s"] < 0.5)  # one from after the earlier tests
+    steps_before, room = machine.workers()["solo"]["steps"], 8192 - prompt_tokens
+    endless = {"max_tokens": room, "extra_body": {"ignore_eos": True}}
+    with sdk.completions.create(model=SMOL, prompt=" cat" * prompt_tokens, stream=True, **endless):
+        wait_for(lambda: machine.workers()["solo"]["used_tokens"] >= prompt_tokens)
     machine.until_idle()
-    for prompt in ("Once", " cat" * 8000):  # in decode, and in prefill
-        with sdk.completions.create(
-            model=SMOL, prompt=prompt, max_tokens=8000, stream=True, extra_body={"ignore_eos": True}
-        ):
-            wait_for(lambda: machine.workers()["solo"]["used_tokens"])
-        machine.until_idle()
-    assert machine.workers()["solo"]["steps"] < 8000
+    assert machine.workers()["solo"]["steps"] - steps_before < room
 
 
 def largest_body(start, filler, end):

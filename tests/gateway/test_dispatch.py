@@ -8,7 +8,9 @@ from collections import Counter
 import pytest
 
 from common import limits
-from common.generation import Text
+from common.errors import Problem
+from common.generation import Delta, Finish, Text
+from common.messages import Output
 from common.status import Activity, WorkerStatus
 from gateway.fleet import Worker
 from gateway.routing import DispatchMethod, choose
@@ -120,6 +122,17 @@ async def test_a_hang_up_frees_the_queue_and_the_slot(cluster, stream):
     running.cancel()
     await eventually(lambda: worker.generating == worker.status().running == cluster.view_of(worker).in_flight == 0)
     assert len(worker.started) == 1
+
+
+async def test_a_hang_up_just_before_one_choice_finishes_still_cancels_the_others(cluster):
+    worker = await cluster.add_worker(paused=True)
+    reply = cluster.complete(n=2)
+    await eventually(lambda: worker.generating == 2)
+    (job,) = cluster.view_of(worker).jobs.values()
+    job.fail(Problem(499, "caller_hung_up", ""))
+    cluster.dispatcher.hear(cluster.view_of(worker), Output([(job.ticket, 0, Delta("", [], Finish("stop", 1, 0)))]))
+    await reply
+    await eventually(lambda: worker.generating == 0)
 
 
 async def test_choices_beyond_the_limit_run_in_turns(cluster):
