@@ -67,6 +67,9 @@ class Request(Struct, frozen=True):
     def choices(self) -> int:
         return len(self.prompts) * self.n
 
+    def prompt_of(self, choice: int) -> Prompt:
+        return self.prompts[choice // self.n]
+
 
 class Progress(Struct):
     """How far a choice has come: all that another worker needs to go on with it."""

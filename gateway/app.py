@@ -11,9 +11,10 @@ from common.messages import GATEWAY_PATH, Heartbeat, LinkMessage
 from common.status import WorkerStatus
 from common.web import accept_link, check_worker, json_response, new_app
 from gateway.api.openai.routes import openai_routes
+from gateway.api.reply import WORKER_HEADER
 from gateway.dispatcher import Dispatcher
 from gateway.fleet import Worker
-from gateway.guard import Guard
+from gateway.guard import REQUEST_ID_HEADER, Guard
 from gateway.settings import GatewaySettings
 
 
@@ -27,7 +28,7 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
             allow_origins=settings.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=["x-request-id", "x-muster-worker", "retry-after"],
+            expose_headers=[REQUEST_ID_HEADER, WORKER_HEADER, "retry-after"],
         )
 
     @app.api_route("/health", methods=["GET", "HEAD"])

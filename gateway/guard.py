@@ -11,6 +11,8 @@ from common.errors import Problem, excerpt
 from common.web import bears, error_response
 from gateway.settings import GatewaySettings
 
+REQUEST_ID_HEADER = "x-request-id"
+
 _NEED_NO_KEY = ("/health", "/ready")
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
@@ -32,7 +34,7 @@ class Guard:
 
         async def send_with_id(message: Message) -> None:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", request_id.encode())]
+                message["headers"] = [*message["headers"], (REQUEST_ID_HEADER.encode(), request_id.encode())]
             await send(message)
 
         headers = Headers(scope=scope)

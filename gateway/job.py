@@ -27,7 +27,6 @@ class Job:
         self.size = size  # in bytes, for the queue's bound
         self.ticket = Ticket(request.id, attempt=0)
         self.progress = [Progress() for _ in range(request.choices)]
-        self.open_choices = request.choices
         self.served_by: list[WorkerStatus] = []  # each worker that accepted it
         self.problem: Problem | None = None
         self.fruitless_losses = 0  # workers lost since it last gained a token
@@ -36,6 +35,10 @@ class Job:
         self._resolved_by: Capabilities | None = None
         self._unread: dict[int, list[str]] = {}
         self._finishes: dict[int, Finish] = {}
+
+    @property
+    def open_choices(self) -> int:
+        return len(self.progress) - len(self._finishes)
 
     @property
     def ended(self) -> bool:
@@ -61,7 +64,7 @@ class Job:
     def next_attempt(self) -> None:
         self.ticket = Ticket(self.request.id, self.ticket.attempt + 1)
         for index, progress in enumerate(self.progress):
-            prompt = self.request.prompts[index // self.request.n]
+            prompt = self.request.prompt_of(index)
             if isinstance(prompt, Tokens) and progress.token_ids and not progress.finished:
                 self.needs_context_over = max(self.needs_context_over, len(prompt.ids) + len(progress.token_ids))
 
@@ -80,7 +83,6 @@ class Job:
         if delta.finish:
             progress.finished = True
             self._finishes[choice] = delta.finish
-            self.open_choices -= 1
         if delta.text or delta.finish:
             self._unread.setdefault(choice, []).append(delta.text)
             self.changed.set()

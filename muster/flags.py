@@ -11,6 +11,8 @@ from typing import Any, Literal
 import typer
 
 from gateway.routing import DispatchMethod
+from gateway.settings import GatewaySettings
+from workers.settings import DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
@@ -29,9 +31,11 @@ class ControllerFlags:
     port: int = flag(8000, "The port to listen on.", min=0, max=65535)
     admin_key: str | None = flag(None, "The secret for the /admin routes.", show_default="in the state folder")
     api_keys: str | None = flag(None, "The keys that callers may use, with commas between.")
-    dispatch_method: DispatchMethod = flag(DispatchMethod.LEAST_LOADED, "How a request's worker is chosen.")
-    max_queue: int = flag(1024, "How many requests may wait for a worker.", min=0)
-    queue_timeout: float = flag(120.0, "How many seconds a request may wait.", min=0, max=86_400)
+    dispatch_method: DispatchMethod = flag(GatewaySettings.dispatch_method, "How a request's worker is chosen.")
+    max_queue: int = flag(GatewaySettings.max_queue, "How many requests may wait for a worker.", min=0)
+    queue_timeout: float = flag(
+        GatewaySettings.queue_timeout, "How many seconds a request may wait.", min=0, max=86_400
+    )
     allowed_hosts: str | None = flag(None, "Host names that callers may use, with commas between.")
     allowed_origins: str | None = flag(None, "Origins whose web pages may call the API, with commas between.")
     ssl_certfile: Path | None = flag(None, "A certificate in PEM, to serve HTTPS.")
@@ -45,12 +49,12 @@ class ModelFlags:
     revision: str | None = flag(None, "A branch, tag or commit of a Hugging Face model.")
     name: str | None = flag(None, "This worker's name in the cluster.", show_default="from the host's")
     backend: Literal["auto", "cpu"] = flag("auto", "What runs the model.")
-    limit_worker_concurrency: int = flag(16, "How many sequences are generated at once.", min=1, max=65_536)
+    limit_worker_concurrency: int = flag(DEFAULT_LIMIT, "How many sequences are generated at once.", min=1, max=65_536)
     threads: int | None = flag(None, "Threads to compute with.", min=1, show_default="one for each core")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto keeps theirs.")
     context_length: int | None = flag(None, "The most tokens in a prompt and its reply.", min=2)
     max_total_tokens: int | None = flag(None, "The cache's size.", min=16, show_default="from free memory")
-    max_prefill_tokens: int = flag(512, "The most prompt tokens that one step computes.", min=1)
+    max_prefill_tokens: int = flag(DEFAULT_PREFILL_TOKENS, "The most prompt tokens that one step computes.", min=1)
     tokenizer_path: str | None = flag(None, "Another model or folder to take the tokenizer from.")
     json_model_override_args: str | None = flag(None, "A JSON object of options that replace config.json's.")
     chat_template: str | None = flag(None, "A Jinja template, or a file that holds one, to replace the model's.")

@@ -20,7 +20,8 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         raise SetupError("Name a model with --model-path, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
     if flags.name is not None and not _NAME.fullmatch(flags.name):
         raise SetupError(f"--name {flags.name!r} will not do. Use up to 100 letters, digits, dots, - and _.")
-    for name, value in {**vars(flags), "state_dir": str(secret_store(cluster).folder)}.items():
+    state_dir = str(secret_store(cluster).folder)
+    for name, value in {**vars(flags), "state_dir": state_dir}.items():
         if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
             raise SetupError(f"--{name.replace('_', '-')} is not valid UTF-8. Rename or retype it.")
     instance = secrets.token_hex(8)
@@ -28,7 +29,7 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
     return WorkerSettings(
         controllers=controllers,
         join_token=checked_secret("--join-token", cluster.join_token),
-        state_dir=str(secret_store(cluster).folder),
+        state_dir=state_dir,
         name=flags.name or f"{host}-{instance[:4]}",
         instance=instance,
         model_path=flags.model_path,

@@ -33,9 +33,5 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
         return False
 
 
-def progress_bar(description: str, total: int, unit: str) -> ProgressBar:
-    return ProgressBar(desc=description, total=total, unit=unit)
-
-
 def readable_size(size: int) -> str:
     return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

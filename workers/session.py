@@ -66,7 +66,7 @@ class Session:
             await self._link.send_bulk(Accepted(ticket, None if request == submit.request else request)).wait()
             async with asyncio.TaskGroup() as group:
                 for index in sorted(claim.open_choices):
-                    prompt, number = request.prompts[index // request.n], index % request.n
+                    prompt, number = request.prompt_of(index), index % request.n
                     choice = Choice(request.id, request.model, prompt, request.sampling, number, submit.progress[index])
                     group.create_task(self._generate(ticket, claim, index, choice))
         except Exception as error:

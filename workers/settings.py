@@ -2,9 +2,12 @@ from typing import Any
 
 from msgspec import Struct
 
+DEFAULT_LIMIT = 16
+DEFAULT_PREFILL_TOKENS = 512
+
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
-    """Everything that a model's process is told. `docs/reference.md` describes each as a flag."""
+    """Everything that a model's process is told. Most come from the flags in `docs/reference.md`."""
 
     controllers: tuple[str, ...]
     join_token: str | None = None  # None: whatever the state folder holds when the worker dials
@@ -14,13 +17,13 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     instance: str  # the same across restarts by one supervisor
     model_path: str
     model_names: tuple[str, ...]
-    limit: int = 16  # sequences at once
+    limit: int = DEFAULT_LIMIT  # sequences at once
     revision: str | None = None
     threads: int | None = None
     dtype: str = "auto"
     context_length: int | None = None
     max_total_tokens: int | None = None
-    max_prefill_tokens: int = 512
+    max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
     memory_share: float = 0.5  # of what is free beside the weights, for the cache
     tokenizer_path: str | None = None
     config_overrides: dict[str, Any] = {}

@@ -9,12 +9,13 @@ from starlette.types import Receive, Scope, Send
 
 from common import limits
 from common.errors import Problem, RequestError
-from common.messages import NAME_HEADER
 from common.web import json_response
 from gateway.dispatcher import Dispatcher
 from gateway.job import Job, Update
 
 logger = logging.getLogger(__name__)
+
+WORKER_HEADER = "x-muster-worker"
 
 
 class Dialect(Protocol):
@@ -102,4 +103,4 @@ class Reply(Response):
         return True
 
     def _worker_header(self) -> list[tuple[bytes, bytes]]:
-        return [(NAME_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]
+        return [(WORKER_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]

@@ -69,7 +69,6 @@ _ARITHMETIC = re.compile(
 
 @dataclass(frozen=True)
 class DecoderConfig:
-    family: str
     vocab_size: int
     hidden_size: int
     mlp_size: int
@@ -84,7 +83,10 @@ class DecoderConfig:
     mlp_bias: bool
     qk_norm: bool
     rotary: Rotary
-    context_length: int
+
+    @property
+    def context_length(self) -> int:
+        return self.rotary.context_length
 
     @property
     def layers(self) -> int:
@@ -119,7 +121,6 @@ def read_decoder_config(raw: Mapping[str, Any]) -> DecoderConfig:
         raise _unimplemented("head_dim", head_size, "rotary embeddings need an even size")
     rotary = read_rotary(_rope(options), head_size, options.max_position_embeddings)
     return DecoderConfig(
-        family=family,
         vocab_size=options.vocab_size,
         hidden_size=options.hidden_size,
         mlp_size=options.intermediate_size,
@@ -134,7 +135,6 @@ def read_decoder_config(raw: Mapping[str, Any]) -> DecoderConfig:
         mlp_bias=bool(options.mlp_bias),
         qk_norm=family == "qwen3",
         rotary=rotary,
-        context_length=rotary.context_length,
     )
 
 

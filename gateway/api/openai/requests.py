@@ -1,6 +1,6 @@
 """The bodies of chat and text completions, translated to the internal request."""
 
-from typing import Annotated, Literal, cast
+from typing import Annotated, Literal
 
 from msgspec import Meta, Raw, Struct
 
@@ -55,12 +55,12 @@ class _Message(Struct, gc=False):
 
 
 def _text_of(part: _Part, message: int, place: int) -> str:
-    if part.type in ("text", "refusal") and (text := getattr(part, part.type)) is not None:
-        return cast(str, text)
     param = f"messages[{message}].content[{place}]"
-    if part.type in ("text", "refusal"):
+    if part.type not in ("text", "refusal"):
+        raise RequestError.unsupported(param, f"content of type {excerpt(part.type)} (`{param}`)")
+    if (text := part.text if part.type == "text" else part.refusal) is None:
         raise RequestError.invalid(f"{param}.{part.type}", f"`{param}.{part.type}` is required.")
-    raise RequestError.unsupported(param, f"content of type {excerpt(part.type)} (`{param}`)")
+    return text
 
 
 class ChatBody(Options, kw_only=True):

@@ -12,7 +12,7 @@ from workers.models.checkpoint import Checkpoint
 from workers.models.config import DecoderConfig
 from workers.models.decoder import EMBEDDING
 from workers.models.weights import DTYPES, Weights
-from workers.progress import progress_bar, readable_size
+from workers.progress import ProgressBar, readable_size
 from workers.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def load_runner(
     tokens = cache_tokens((dtype or weights.dtype(EMBEDDING)).itemsize)
     threads = settings.threads or machine.usable_cores()
     torch.set_num_threads(threads)  # for packing the weights
-    with progress_bar(f"Loading {settings.model_path}", config.layers, "layer") as bar:
+    with ProgressBar(desc=f"Loading {settings.model_path}", total=config.layers, unit="layer") as bar:
         runner = CpuRunner(
             config, weights, cache_tokens=tokens, threads=threads, dtype=dtype, on_layer_loaded=bar.update
         )

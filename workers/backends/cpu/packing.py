@@ -73,9 +73,8 @@ class Packer:
         """Each panel holds 16 gates and the 16 values that they gate."""
 
         def interleave(*pair: torch.Tensor) -> torch.Tensor:
-            return torch.stack([_pad_rows(part, LANES).view(-1, LANES, *part.shape[1:]) for part in pair], 1).flatten(
-                0, 2
-            )
+            halves = [_pad_rows(part, LANES).view(-1, LANES, *part.shape[1:]) for part in pair]
+            return torch.stack(halves, dim=1).flatten(0, 2)
 
         return self.pack(Linear(interleave(gate.weight, up.weight), interleave(_bias(gate), _bias(up))))
 
