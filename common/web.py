@@ -66,7 +66,7 @@ def bears(headers: Headers, secrets: Iterable[str]) -> bool:
 def check_worker(headers: Headers, join_token: str) -> None:
     """Raises `RequestError` unless the worker that dialled may join."""
     if not bears(headers, [join_token]):
-        message = "The join token is wrong or missing. Pass --join-token with the one that the controller prints."
+        message = "The join token is wrong or missing. Pass the controller's own with --join-token."
         raise RequestError(Problem(401, "invalid_join_token", message))
     stated = headers.get(PROTOCOL_HEADER, "")
     version = int(stated) if stated.isdecimal() and len(stated) < 10 else -1

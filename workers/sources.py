@@ -17,6 +17,7 @@ from workers.progress import ProgressBar
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OLLAMA_TAG = re.compile(r"\w[\w./-]*:[\w.-]+")
+_DEFINING_FILES = ("config.json", "tokenizer.json")  # a repository may hold a tokenizer alone
 _SMALL_FILE = re.compile(r"[^/]*\.(json|jinja|txt|model|tiktoken)")
 
 
@@ -52,8 +53,9 @@ def _open_on_hub(name: str, revision: str | None) -> Checkpoint:
             files = [file.rfilename for file in hub.model_info(name, revision=revision, timeout=10).siblings or ()]
         except Exception:
             # Offline, or no longer allowed: what was downloaded earlier still serves.
-            if isinstance(config := hub.try_to_load_from_cache(name, "config.json", revision=revision), str):
-                return _in_folder(name, Path(config).parent)
+            for file in _DEFINING_FILES:
+                if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
+                    return _in_folder(name, Path(cached).parent)
             raise
 
     def fetch(file: str) -> Path:
@@ -61,7 +63,7 @@ def _open_on_hub(name: str, revision: str | None) -> Checkpoint:
         with _explained(name):
             return Path(hub.hf_hub_download(name, file, revision=revision, tqdm_class=bar))
 
-    if not {"config.json", "tokenizer.json"} & set(files):
+    if not any(file in files for file in _DEFINING_FILES):
         raise lacking(name, "config.json", files)
     folders = [fetch(file).parent for file in files if _SMALL_FILE.fullmatch(file)]
     return Checkpoint(name, folders[0], files, fetch)

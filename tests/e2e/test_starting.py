@@ -26,11 +26,12 @@ def hub(tiny_folder, tmp_path):
 
 def test_a_model_is_downloaded_with_progress_and_then_needs_no_network(machine, hub):
     env, downloaded = hub
-    up = machine.start("muster", "up", "us/tiny", "--tokenizer-path", "us/words", env=env).until_output("Muster is up")
+    command = ("muster", "up", "us/tiny", "--tokenizer-path", "us/words")
+    up = machine.start(*command, env=env).until_output("Muster is up")
     assert "Downloading us/tiny/model.safetensors: 100%" in up.output
     assert not {"pytorch_model.bin", "onnx/config.json"} & set(downloaded)
     up.press_ctrl_c()
-    machine.start("muster", "up", "us/tiny", env=env | {"HF_HUB_OFFLINE": "1"}).until_output("Muster is up")
+    machine.start(*command, env=env | {"HF_HUB_OFFLINE": "1"}).until_output("Muster is up")
 
 
 @pytest.mark.parametrize(
