@@ -17,8 +17,8 @@ def http_url(host: str, port: int, *, secure: bool) -> str:
     return f"{'https' if secure else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
-def controller_url(address: str) -> str:
-    """An address as people type it, as a URL with a scheme and no trailing slash."""
+def base_url(address: str, whose: str = "a controller's") -> str:
+    """An address as people type it, as a URL with a scheme, and without a trailing slash or /v1."""
     try:
         url = urlsplit(address if "://" in address else f"http://{address}")
         usable = url.scheme in ("http", "https") and (url.hostname or "").encode("idna") and url.port != 0
@@ -26,5 +26,5 @@ def controller_url(address: str) -> str:
     except ValueError:
         usable = False
     if not usable:
-        raise SetupError(f"{address!r} is not a controller's address. Give a URL such as http://host:8000.")
+        raise SetupError(f"{address!r} is not {whose} address. Give a URL such as http://host:8000.")
     return url.geturl().rstrip("/").removesuffix("/v1")  # as in the base URL that callers use

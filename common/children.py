@@ -13,20 +13,28 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
+
+import psutil
 
 from common.errors import SetupError
 from common.logs import start_logging
 
-# A child's main function takes its settings, and a function to call when it is ready.
-ChildMain = Callable[[bytes, Callable[[], None]], None]
+# A child's main function takes its settings, and a function to call when it is ready, with a line for its parent.
+ChildMain = Callable[[bytes, Callable[..., None]], None]
+
+ORPHAN_SECONDS = 15  # for a child's own children to follow it
 
 # Ctrl-C reaches the whole process group. The parent acts on it, and its children follow.
 _BOOTSTRAP = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import {__name__} as c; c.run_as_child()"
-_READY = b"ready\n"
+_READY = "ready:"
 _EXIT_SECONDS = 3
+
+_exiting = threading.Lock()
+_last_acts: list[Callable[[], object]] = []
 
 
 @dataclass
@@ -34,15 +42,15 @@ class Child:
     process: asyncio.subprocess.Process
     _reader: asyncio.StreamReader
 
-    async def became_ready(self) -> bool:
-        """False if it ended first. Raises the `SetupError` that it ended with."""
+    async def became_ready(self) -> str | None:
+        """Its line, or None if it ended first. Raises the `SetupError` that it ended with."""
         try:
-            line = await self._reader.readline()
+            line = (await self._reader.readline()).decode(errors="replace").strip()
         except ConnectionError:
-            return False
-        if line and line != _READY:
-            raise SetupError(line.decode(errors="replace").strip())
-        return line == _READY
+            return None
+        if line and not line.startswith(_READY):
+            raise SetupError(line)
+        return line.removeprefix(_READY) if line else None
 
 
 @contextlib.asynccontextmanager
@@ -61,21 +69,52 @@ async def child_process(main: str, settings: bytes) -> AsyncIterator[Child]:
             writer.write(len(settings).to_bytes(4) + settings)
             yield Child(process, reader)
         finally:
+            descendants = _descendants(process.pid) if process.returncode is None else []
             writer.close()
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), _EXIT_SECONDS)
             if process.returncode is None:
                 process.kill()
                 await process.wait()
+            await _see_out(descendants)
+
+
+def _descendants(pid: int) -> list[psutil.Process]:
+    try:
+        return psutil.Process(pid).children(recursive=True)
+    except psutil.Error:
+        return []
+
+
+async def _see_out(processes: list[psutil.Process]) -> None:
+    deadline = time.monotonic() + ORPHAN_SECONDS
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                if time.monotonic() > deadline:
+                    process.kill()
+                    break
+                await asyncio.sleep(0.01)
 
 
 def describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
+@contextlib.contextmanager
+def before_exit(act: Callable[[], object]) -> Iterator[None]:
+    """In a child: `act` undoes what the block does, however the child ends. It does not end within the block."""
+    with _exiting:
+        _last_acts.append(act)
+        yield
+
+
 def _exit(status: int) -> NoReturn:
-    # At once: an orderly exit would wait for threads that are loading or computing.
-    os._exit(status)
+    with _exiting:
+        for act in _last_acts:
+            act()
+        # At once: an orderly exit would wait for threads that are loading or computing.
+        os._exit(status)
 
 
 def run_as_child() -> NoReturn:
@@ -96,10 +135,12 @@ def run_as_child() -> NoReturn:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     try:
         run: ChildMain = pkgutil.resolve_name(main)
-        run(settings, lambda: parent.sendall(_READY))
+        run(settings, lambda line="": parent.sendall(f"{_READY}{line}\n".encode()))
     except SetupError as error:
         parent.sendall(" ".join(str(error).splitlines()).encode(errors="replace")[:4000] + b"\n")
         _exit(1)
+    except SystemExit as request:
+        _exit(request.code if isinstance(request.code, int) else 1)
     except BaseException:
         logging.getLogger(__name__).exception("The process failed.")
         _exit(1)

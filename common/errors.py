@@ -24,6 +24,8 @@ class Problem(Struct, frozen=True):
 
 
 class RequestError(MusterError):
+    """One request is refused or has failed. `problem` has the status, the code and the field."""
+
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.message)
         self.problem = problem
@@ -36,6 +38,12 @@ class RequestError(MusterError):
     def unsupported(cls, param: str, feature: str | None = None) -> Self:
         message = f"No worker of this model supports {feature or f'`{param}`'}. Send the request without it."
         return cls.invalid(param, message, "unsupported_parameter")
+
+    @classmethod
+    def unknown_token(cls, param: str, token_id: int, vocab_size: int) -> Self:
+        return cls.invalid(
+            param, f"`{param}` holds the token id {token_id}; this model's run from 0 to {vocab_size - 1}."
+        )
 
     @classmethod
     def too_long(cls, param: str, tokens: int, context_length: int, *, exact: bool = True) -> Self:

@@ -6,11 +6,16 @@ JSON_DEPTH = 64
 CHOICES = 16
 STOP_STRINGS = 64
 TOKEN_TABLE_BYTES = 1 << 20  # of `logit_bias` or `stop_token_ids`, as JSON
-SEQUENCES = 2048  # prompts times choices, in one request
+SEQUENCES = 2048  # prompts times choices, or inputs to encode, in one request
+TOOLS = 512
+TOP_LOGPROBS = 20
+IMAGES = 32
+IMAGE_PIXELS = 64_000_000  # of all of a request's images
 QUEUE_BYTES = 256 << 20
 
 STALL_SECONDS = 60.0  # for an upload or a reader that makes no progress
 IDLE_CONNECTION_SECONDS = 75  # longer than clients and proxies keep one, so they never reuse one as it closes
 KEEP_ALIVE_SECONDS = 15.0  # the longest that a stream stays silent
+IMAGE_FETCH_SECONDS = 20.0  # for all of a request's images
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 4.0  # after which each end of a link gives up the other

@@ -2,7 +2,9 @@
 
 from msgspec import Struct
 
+from common.encoding import Embeddings, Scores
 from common.errors import Problem
+from common.features import Work
 from common.generation import Delta, Progress, Request
 from common.status import WorkerStatus
 
@@ -36,8 +38,8 @@ class Ticket(Struct, frozen=True, array_like=True):
 
 class Submit(Struct, frozen=True, tag=True):
     ticket: Ticket
-    request: Request
-    progress: list[Progress]  # for each choice
+    request: Work
+    progress: list[Progress]  # for each choice; inputs to encode count as one
 
 
 class Cancel(Struct, frozen=True, tag=True):
@@ -70,4 +72,13 @@ class Output(Struct, frozen=True, tag=True):
     deltas: list[tuple[Ticket, int, Delta]]
 
 
-LinkMessage = WorkerStatus | Directory | Heartbeat | Submit | Cancel | Accepted | Busy | Failed | SlotFree | Output
+class Encoded(Struct, frozen=True, tag=True):
+    """The whole answer to a request for embeddings or scores."""
+
+    ticket: Ticket
+    result: Embeddings | Scores
+
+
+LinkMessage = (
+    WorkerStatus | Directory | Heartbeat | Submit | Cancel | Accepted | Busy | Failed | SlotFree | Output | Encoded
+)

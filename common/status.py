@@ -4,13 +4,17 @@ from typing import Literal
 
 from msgspec import Struct
 
-State = Literal["loading", "ready"]
+from common.features import PLAIN_TEXT
+
+State = Literal["loading", "ready", "lost"]  # it is `lost` while the server behind it is down
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
     """Known once the model has loaded."""
 
-    context_length: int  # prompt and reply together
+    context_length: int | None = None  # prompt and reply together; None if the backend does not say
+    features: frozenset[str] = PLAIN_TEXT
+    precision: str | None = None  # the coarsest type in its weights and arithmetic, such as `bfloat16` or `int4`
     max_total_tokens: int | None = None  # that the cache holds, over all requests
     # A reply may move between workers that agree on both of these. Without a vocabulary it cannot resume.
     vocabulary: str | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from common.errors import Problem, RequestError
+from common.features import PLAIN_TEXT
 from common.status import WorkerStatus
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class Registry:
 
 def _describe(member: Member, status: WorkerStatus) -> dict[str, Any]:
     able = status.capabilities
+    context = able.context_length if able else None
     return {
         "name": member.name,
         "backend": status.backend,
@@ -73,8 +75,11 @@ def _describe(member: Member, status: WorkerStatus) -> dict[str, Any]:
         "limit": status.limit,
         "address": member.address,
         "last_heartbeat_s": round(time.monotonic() - member.last_heard, 1),
-        "context_length": able and able.context_length,
-        "max_input_tokens": able and able.context_length - 1,
+        "features": sorted(able.features) if able else [],
+        "resumes": bool(able and able.vocabulary),
+        "precision": able and able.precision,
+        "context_length": context,
+        "max_input_tokens": context and context - bool(able and able.features & PLAIN_TEXT),  # a reply needs one
         "max_total_tokens": able and able.max_total_tokens,
         **msgspec.structs.asdict(status.activity),
     }

@@ -10,17 +10,17 @@ from common.link import LinkLostError
 from common.messages import GATEWAY_PATH, Heartbeat, LinkMessage
 from common.status import WorkerStatus
 from common.web import accept_link, check_worker, json_response, new_app
+from gateway.api.images import ImageSource
 from gateway.api.openai.routes import openai_routes
-from gateway.api.reply import WORKER_HEADER
 from gateway.dispatcher import Dispatcher
 from gateway.fleet import Worker
-from gateway.guard import REQUEST_ID_HEADER, Guard
+from gateway.guard import REQUEST_ID_HEADER, WORKER_HEADER, Guard
 from gateway.settings import GatewaySettings
 
 
 def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI:
     app = new_app()
-    app.include_router(openai_routes(dispatcher))
+    app.include_router(openai_routes(dispatcher, ImageSource(settings.allowed_image_hosts)))
     app.add_middleware(Guard, settings)
     if settings.allowed_origins:  # outside the guard: a browser's preflight request carries no key
         app.add_middleware(
@@ -37,7 +37,7 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
-        if not dispatcher.fleet.is_serving:
+        if not dispatcher.fleet.ready:
             raise RequestError(Problem(503, "no_worker", "No worker is serving. Start one with launch-worker."))
         return json_response({"status": "ready"})
 

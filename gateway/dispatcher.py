@@ -3,13 +3,14 @@
 import logging
 import random
 
-from common.errors import Problem, RequestError, excerpt
+from common.errors import Problem, RequestError
 from common.generation import Delta
 from common.link import Link
-from common.messages import Accepted, Busy, Cancel, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
+from common.messages import Accepted, Busy, Cancel, Encoded, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
 from common.status import WorkerStatus
+from gateway.admission import refusal, unknown_model
 from gateway.fleet import Fleet, Worker
-from gateway.job import Job
+from gateway.job import EncodingJob, GenerationJob, Job
 from gateway.queue import Queue
 from gateway.routing import choose
 from gateway.settings import GatewaySettings
@@ -30,14 +31,13 @@ class Dispatcher:
         self._rng = random.Random()
 
     def submit(self, job: Job) -> None:
-        model = job.request.model
-        if not self.fleet.knows(model):
-            raise self.unknown_model(model)
-        if not self.fleet.workers_of(model):
-            raise RequestError(_no_worker(model))
+        if not self.fleet.knows(job.request.model):
+            raise unknown_model(self.fleet, job.request.model)
         # No waiting job is passed over: had one fitted a free worker, it would be there already.
         if self._place(job):
             return
+        if problem := refusal(self.fleet, job):
+            raise RequestError(problem)
         if not self.queue.has_room_for(job):
             message = f"Every worker is busy and the queue is full ({len(self.queue)} waiting). Try again shortly."
             raise RequestError(Problem(503, "queue_full", message))
@@ -51,11 +51,6 @@ class Dispatcher:
             self._unplace(job)
             self._fill()
 
-    def unknown_model(self, model: str) -> RequestError:
-        offered = ", ".join(self.fleet.models)
-        remedy = f"Use one of: {offered}." if offered else "None is served yet: start one with launch-worker."
-        return RequestError(Problem(404, "model_not_found", f"There is no model {excerpt(model)}. {remedy}", "model"))
-
     def fail_all(self, problem: Problem) -> None:
         for job in [*self.queue.jobs(), *self._placed]:
             self._fail(job, problem)
@@ -68,26 +63,19 @@ class Dispatcher:
 
     def leave(self, worker: Worker) -> None:
         self.fleet.remove(worker)
-        for job in reversed(list(worker.jobs.values())):
-            job.fruitless_losses += 1
-            if job.can_move and job.fruitless_losses < _MOST_FRUITLESS_LOSSES:
-                logger.info("Request %s moves from worker %s.", job.request.id, worker.status.name)
-                self._requeue(job)
-            else:
-                message = f"Worker {worker.status.name} was lost, and the reply cannot go on. Send the request again."
-                self._fail(job, Problem(503, "worker_lost", message))
-        for job in self.queue.jobs():
-            if not self.fleet.knows(job.request.model):  # its only worker never finished loading
-                self._fail(job, _no_worker(job.request.model))
-        self._fill()
+        self._move_off(worker)
+        self._reconsider_waiting()
 
     def hear(self, worker: Worker, message: LinkMessage) -> None:
         had_room = worker.has_room
         match message:
             case Output(deltas):
                 for ticket, choice, delta in deltas:
-                    if job := _current(worker, ticket):
+                    if isinstance(job := _current(worker, ticket), GenerationJob):
                         self._advance(worker, job, choice, delta)
+            case Encoded(ticket, result) if isinstance(job := _current(worker, ticket), EncodingJob):
+                self._unplace(job)
+                job.complete(result)
             case WorkerStatus():
                 self._update(worker, message)
             case SlotFree():
@@ -109,14 +97,32 @@ class Dispatcher:
             self._fill()
 
     def _update(self, worker: Worker, status: WorkerStatus) -> None:
-        before, worker.status = worker.status, status
         if status.running < status.limit:
             worker.said_busy = False
-        if (before.state, before.capabilities) != (status.state, status.capabilities):
-            self.fleet.relist(worker)
-            self._fill()
+        if self.fleet.update(worker, status):
+            if status.state == "lost":
+                self._move_off(worker)
+            self._reconsider_waiting()
 
-    def _advance(self, worker: Worker, job: Job, choice: int, delta: Delta) -> None:
+    def _move_off(self, worker: Worker) -> None:
+        for job in reversed(list(worker.jobs.values())):
+            worker.link.send(Cancel(job.ticket))
+            job.fruitless_losses += 1
+            if job.can_move and job.fruitless_losses < _MOST_FRUITLESS_LOSSES:
+                logger.info("Request %s moves from worker %s.", job.request.id, worker.status.name)
+                self._requeue(job)
+            else:
+                message = f"Worker {worker.status.name} was lost, and the reply cannot go on. Send the request again."
+                self._fail(job, Problem(503, "worker_lost", message))
+
+    def _reconsider_waiting(self) -> None:
+        """A job that waited for a worker to load learns now whether any can serve it."""
+        for job in self.queue.jobs():
+            if not job.is_servable and (problem := refusal(self.fleet, job)):
+                self._fail(job, problem)
+        self._fill()
+
+    def _advance(self, worker: Worker, job: GenerationJob, choice: int, delta: Delta) -> None:
         if not delta.finish:
             job.advance(choice, delta)
         elif job.is_cut_short(delta.finish) and self._has_roomier(job, worker.context_length):
@@ -133,15 +139,17 @@ class Dispatcher:
 
     def _refused(self, worker: Worker, job: Job, problem: Problem) -> None:
         if (tokens := problem.prompt_tokens) is not None:
-            if self._has_roomier(job, tokens):
+            # A worker that states no context length would be offered the request for ever.
+            if job.can_move and worker.context_length <= tokens and self._has_roomier(job, tokens):
                 job.needs_context_over = tokens
                 self._requeue(job)
                 return
-            if worker.context_length < (longest := self.fleet.models[job.request.model].context_length) <= tokens:
+            longest = self.fleet.models[job.request.model].context_length or 0
+            if isinstance(job, GenerationJob) and worker.context_length < longest <= tokens:
                 problem = RequestError.too_long(problem.param or "prompt", tokens, longest, exact=False).problem
         self._fail(job, problem)
 
-    def _has_roomier(self, job: Job, tokens: int) -> bool:
+    def _has_roomier(self, job: Job, tokens: float) -> bool:
         workers = self.fleet.workers_of(job.request.model)
         return any(worker.context_length > tokens and worker.can_serve(job) for worker in workers)
 
@@ -162,7 +170,7 @@ class Dispatcher:
         if not (free := [worker for worker in workers if worker.has_room and worker.can_serve(job)]):
             return False
         worker = self._placed[job] = choose(self._settings.dispatch_method, free, self._rng)
-        worker.jobs[job.request.id] = job
+        worker.jobs[job.request.id], job.is_servable = job, True
         worker.in_flight += worker.slots_for(job)
         worker.link.send_bulk(Submit(job.ticket, job.request, job.progress))
         return True
@@ -194,8 +202,3 @@ class Dispatcher:
 def _current(worker: Worker, ticket: Ticket) -> Job | None:
     job = worker.jobs.get(ticket.request_id)
     return job if job and job.ticket == ticket else None
-
-
-def _no_worker(model: str) -> Problem:
-    message = f"Every worker of {excerpt(model)} is away. Try again shortly, or start one with launch-worker."
-    return Problem(503, "no_worker", message)

@@ -12,6 +12,7 @@ from common.web import bears, error_response
 from gateway.settings import GatewaySettings
 
 REQUEST_ID_HEADER = "x-request-id"
+WORKER_HEADER = "x-muster-worker"  # in a reply, the worker that took the request; in a request, the one that must
 
 _NEED_NO_KEY = ("/health", "/ready")
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
@@ -23,6 +24,7 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._keys = settings.api_keys
+        self._admin_key = settings.admin_key
         self._hosts = {_host_name(host) or host for host in settings.allowed_hosts}
         self._origins = set(settings.allowed_origins)
 
@@ -61,6 +63,9 @@ class Guard:
         return None
 
     def _check_key(self, path: str, headers: Headers) -> Problem | None:
+        if WORKER_HEADER in headers:
+            message = f"Only the admin key may choose a worker. Send the request without `{WORKER_HEADER}`."
+            return None if bears(headers, [self._admin_key]) else Problem(403, "admin_key_required", message)
         if not self._keys or path in _NEED_NO_KEY or bears(headers, self._keys):
             return None
         fault = "wrong" if "authorization" in headers else "missing"

@@ -6,9 +6,11 @@ from gateway.routing import DispatchMethod
 @dataclass(frozen=True, kw_only=True)
 class GatewaySettings:
     join_token: str
+    admin_key: str
     api_keys: tuple[str, ...] = ()  # none: keyless, for callers on this machine only
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
+    allowed_image_hosts: tuple[str, ...] = ()
     dispatch_method: DispatchMethod = DispatchMethod.LEAST_LOADED
     max_queue: int = 1024
     queue_timeout: float = 120.0

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import logging
+from collections.abc import Callable
 
 import msgspec
 
@@ -10,7 +11,7 @@ from common.addresses import is_loopback
 from common.errors import SetupError
 from gateway.fleet import Fleet
 from gateway.settings import GatewaySettings
-from muster.credentials import controller_credentials
+from muster.credentials import Credentials, controller_credentials
 from muster.flags import ClusterFlags, ControllerFlags, ModelFlags, comma_list
 from muster.listener import check_certificate, listen
 from muster.server import serving
@@ -22,8 +23,17 @@ from workers.supervisor import supervise
 logger = logging.getLogger(__name__)
 
 
-async def run_cluster(cluster: ClusterFlags, flags: ControllerFlags, models: list[ModelFlags]) -> None:
-    """Serves until cancelled."""
+def print_welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model: str | None) -> None:
+    print(welcome(endpoint, credentials, model_path, model), flush=True)
+
+
+async def run_cluster(
+    cluster: ClusterFlags,
+    flags: ControllerFlags,
+    models: list[ModelFlags],
+    on_up: Callable[[Endpoint, Credentials, str | None, str | None], None] = print_welcome,
+) -> None:
+    """Serves until cancelled. `on_up` is also told the first model's path and name."""
     check_certificate(flags.ssl_certfile, flags.ssl_keyfile)
     with listen(flags.host, flags.port) as listener:
         host, port = listener.getsockname()[:2]
@@ -33,29 +43,34 @@ async def run_cluster(cluster: ClusterFlags, flags: ControllerFlags, models: lis
             logger.warning("Traffic is not encrypted. On a network that you do not trust, pass --ssl-certfile.")
         settings = GatewaySettings(
             join_token=credentials.join_token,
+            admin_key=credentials.admin_key,
             api_keys=credentials.api_keys,
             allowed_hosts=comma_list(flags.allowed_hosts),
             allowed_origins=tuple(origin.rstrip("/").lower() for origin in comma_list(flags.allowed_origins)),
+            allowed_image_hosts=comma_list(flags.allowed_image_hosts),
             dispatch_method=flags.dispatch_method,
             max_queue=flags.max_queue,
             queue_timeout=flags.queue_timeout,
         )
-        workers = [_local_worker(cluster, flags, model, endpoint, sharing=len(models)) for model in models]
+        workers = [
+            _local(worker_settings(cluster, model, (endpoint.local_url,)), flags, sharing=len(models))
+            for model in models
+        ]
         async with (
-            serving(listener, settings, credentials.admin_key, flags.ssl_certfile, flags.ssl_keyfile) as dispatcher,
+            serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile) as dispatcher,
             asyncio.TaskGroup() as tasks,
         ):
             for worker in workers:
                 tasks.create_task(supervise(worker))
-            await _until_served(dispatcher.fleet, workers)
-            first = (workers[0].model_path, workers[0].model_names[0]) if workers else (None, None)
-            print(welcome(endpoint, credentials, *first), flush=True)
+            names = [await _served_name(dispatcher.fleet, worker) for worker in workers]
+            first = (None if workers[0].upstream else workers[0].model_path, names[0]) if workers else (None, None)
+            on_up(endpoint, credentials, *first)
             await asyncio.Future()
 
 
 def each_model(paths: list[str], flags: ModelFlags) -> list[ModelFlags]:
-    if len(paths) == 1:
-        return [dataclasses.replace(flags, model_path=paths[0])]
+    if len(paths) <= 1:
+        return [dataclasses.replace(flags, model_path=next(iter(paths), None))]
     if flags.model_names:
         raise SetupError("--model-names is for one model. Start the others with launch-worker.")
     return [
@@ -64,10 +79,7 @@ def each_model(paths: list[str], flags: ModelFlags) -> list[ModelFlags]:
     ]
 
 
-def _local_worker(
-    cluster: ClusterFlags, flags: ControllerFlags, model: ModelFlags, endpoint: Endpoint, sharing: int
-) -> WorkerSettings:
-    settings = worker_settings(cluster, model, (endpoint.local_url,))
+def _local(settings: WorkerSettings, flags: ControllerFlags, sharing: int) -> WorkerSettings:
     return msgspec.structs.replace(
         settings,
         memory_share=settings.memory_share / sharing,
@@ -75,6 +87,10 @@ def _local_worker(
     )
 
 
-async def _until_served(fleet: Fleet, workers: list[WorkerSettings]) -> None:
-    while not all(worker.model_names[0] in fleet.models for worker in workers):  # noqa: ASYNC110
+async def _served_name(fleet: Fleet, settings: WorkerSettings) -> str:
+    """Waits for the worker. An attached one learns its names from its server."""
+    while True:
+        for worker in fleet.ready:
+            if worker.status.name == settings.name:
+                return worker.status.models[0]
         await asyncio.sleep(0.05)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from common.errors import SetupError
 from common.secrets import ADMIN_KEY, API_KEY, JOIN_TOKEN, SecretStore, default_state_folder, is_usable_secret
-from muster.flags import ClusterFlags, ControllerFlags, comma_list
+from muster.flags import ClientFlags, ClusterFlags, ControllerFlags, comma_list
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Credentials:
     from_state_folder: frozenset[str]  # those that the user has yet to learn, and that may be printed
 
 
-def secret_store(cluster: ClusterFlags) -> SecretStore:
+def secret_store(cluster: ClusterFlags | ClientFlags) -> SecretStore:
     try:
         return SecretStore((cluster.state_dir or default_state_folder()).expanduser().absolute())
     except RuntimeError:

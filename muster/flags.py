@@ -12,7 +12,7 @@ import typer
 
 from gateway.routing import DispatchMethod
 from gateway.settings import GatewaySettings
-from workers.settings import DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS
+from workers.settings import BACKENDS, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
@@ -38,6 +38,7 @@ class ControllerFlags:
     )
     allowed_hosts: str | None = flag(None, "Host names that callers may use, with commas between.")
     allowed_origins: str | None = flag(None, "Origins whose web pages may call the API, with commas between.")
+    allowed_image_hosts: str | None = flag(None, "Hosts from which image URLs are fetched, with commas between.")
     ssl_certfile: Path | None = flag(None, "A certificate in PEM, to serve HTTPS.")
     ssl_keyfile: Path | None = flag(None, "The certificate's private key.")
 
@@ -48,7 +49,7 @@ class ModelFlags:
     model_names: str | None = flag(None, "Names to serve it under, with commas between.", show_default="the path")
     revision: str | None = flag(None, "A branch, tag or commit of a Hugging Face model.")
     name: str | None = flag(None, "This worker's name in the cluster.", show_default="from the host's")
-    backend: Literal["auto", "cpu"] = flag("auto", "What runs the model.")
+    backend: str = flag("auto", f"What runs the model: {', '.join(BACKENDS)}, or package.module:Class.")
     limit_worker_concurrency: int = flag(DEFAULT_LIMIT, "How many sequences are generated at once.", min=1, max=65_536)
     threads: int | None = flag(None, "Threads to compute with.", min=1, show_default="one for each core")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto keeps theirs.")
@@ -58,11 +59,28 @@ class ModelFlags:
     tokenizer_path: str | None = flag(None, "Another model or folder to take the tokenizer from.")
     json_model_override_args: str | None = flag(None, "A JSON object of options that replace config.json's.")
     chat_template: str | None = flag(None, "A Jinja template, or a file that holds one, to replace the model's.")
+    trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
+    tensor_parallel_size: int = flag(1, "How many devices share the model, under vllm or neuron.", min=1)
+    upstream: str | None = flag(None, "The URL of a running server of OpenAI's API, to attach.")
+    upstream_key: str | None = flag(None, "That server's API key.")
+    upstream_features: str | None = flag(
+        None, "What that server honours, with commas between.", show_default="by its kind"
+    )
+    # No flags: what follows `--`, and where else a `Runtime`'s caller finds its modules.
+    vllm_arguments: tuple[str, ...] = ()
+    import_paths: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class DialFlags:
     controller_address: str = flag("http://127.0.0.1:8000", "The controller's URL; several with commas between.")
+
+
+@dataclass(frozen=True)
+class ClientFlags:
+    controller_address: str = flag(DialFlags.controller_address, "The controller's URL.")
+    admin_key: str | None = flag(None, "The controller's admin key.", show_default="in the state folder")
+    state_dir: Path | None = flag(None, "Where secrets are kept.", show_default="~/.local/state/muster")
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -75,14 +93,18 @@ def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def gather(**values: Any) -> None:
         for name, group in groups.items():
-            values[name] = group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
+            values[name] = group(**{field.name: values.pop(field.name) for field in flags_of(group)})
         command(**values)
 
     shown = [item for name, item in parameters.items() if name not in groups]
-    shown += [_parameter(field) for group in groups.values() for field in dataclasses.fields(group)]
+    shown += [_parameter(field) for group in groups.values() for field in flags_of(group)]
     gather.__signature__ = inspect.Signature(shown)  # type: ignore[attr-defined]
     gather.__annotations__ = {item.name: item.annotation for item in shown}
     return gather
+
+
+def flags_of(group: Any) -> list[dataclasses.Field[Any]]:
+    return [field for field in dataclasses.fields(group) if field.metadata]
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:

@@ -30,12 +30,11 @@ class _Server(uvicorn.Server):
 async def serving(
     listener: socket.socket,
     settings: GatewaySettings,
-    admin_key: str,
     certfile: Path | None = None,
     keyfile: Path | None = None,
 ) -> AsyncIterator[Dispatcher]:
     dispatcher = Dispatcher(settings)
-    controller = create_controller(join_token=settings.join_token, admin_key=admin_key)
+    controller = create_controller(join_token=settings.join_token, admin_key=settings.admin_key)
     config = uvicorn.Config(
         _one_port(controller, create_gateway(dispatcher, settings)),
         interface="asgi3",

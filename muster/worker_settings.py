@@ -7,16 +7,28 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from common.addresses import base_url
 from common.errors import SetupError
+from common.features import FEATURES
 from muster.credentials import checked_secret, secret_store
 from muster.flags import ClusterFlags, ModelFlags, comma_list
-from workers.settings import WorkerSettings
+from workers.settings import BACKENDS, WorkerSettings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")  # it goes into headers and paths
+_NEED_THE_MODEL = (
+    "revision",
+    "dtype",
+    "tokenizer_path",
+    "json_model_override_args",
+    "chat_template",
+    "tensor_parallel_size",
+)
 
 
 def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple[str, ...]) -> WorkerSettings:
-    if not flags.model_path:
+    backend = _backend(flags)
+    is_named = flags.model_path or (comma_list(flags.model_names) and ":" in backend)
+    if not is_named and backend != "openai":
         raise SetupError("Name a model with --model-path, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
     if flags.name is not None and not _NAME.fullmatch(flags.name):
         raise SetupError(f"--name {flags.name!r} will not do. Use up to 100 letters, digits, dots, - and _.")
@@ -32,8 +44,9 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         state_dir=state_dir,
         name=flags.name or f"{host}-{instance[:4]}",
         instance=instance,
-        model_path=flags.model_path,
-        model_names=comma_list(flags.model_names) or (flags.model_path,),
+        model_path=flags.model_path or "",
+        model_names=comma_list(flags.model_names) or ((flags.model_path,) if flags.model_path else ()),
+        backend=backend,
         limit=flags.limit_worker_concurrency,
         revision=flags.revision,
         threads=flags.threads,
@@ -44,7 +57,35 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         tokenizer_path=flags.tokenizer_path,
         config_overrides=_overrides(flags.json_model_override_args),
         chat_template=_chat_template(flags.chat_template),
+        trust_remote_code=flags.trust_remote_code,
+        tensor_parallel_size=flags.tensor_parallel_size,
+        upstream=flags.upstream and base_url(flags.upstream, "a server's"),
+        upstream_key=checked_secret("--upstream-key", flags.upstream_key),
+        upstream_features=_features(flags.upstream_features),
+        vllm_arguments=flags.vllm_arguments,
+        import_paths=(str(Path.cwd()), *flags.import_paths) if ":" in backend else (),
     )
+
+
+def _backend(flags: ModelFlags) -> str:
+    """Refuses flags that the backend would have to ignore."""
+    backend = "openai" if flags.upstream and flags.backend == "auto" else flags.backend
+    if backend not in BACKENDS and ":" not in backend:
+        raise SetupError(f"There is no backend {backend!r}. Use {', '.join(BACKENDS)}, or package.module:Class.")
+    if (rest := flags.vllm_arguments) and backend not in ("vllm", "neuron"):
+        raise SetupError(f"{rest[0]!r} is no flag of ours. Those after `--` are for --backend vllm or neuron.")
+    if flags.upstream and backend != "openai" and ":" not in backend:
+        raise SetupError(f"The {backend} backend attaches no server. Leave out --upstream, or use --backend openai.")
+    for name in _NEED_THE_MODEL if backend == "openai" else ():
+        if getattr(flags, name) != getattr(ModelFlags, name):
+            raise SetupError(f"--{name.replace('_', '-')} cannot change an attached server. Set that on the server.")
+    return backend
+
+
+def _features(text: str | None) -> frozenset[str] | None:
+    if unknown := sorted((named := frozenset(comma_list(text))) - FEATURES):
+        raise SetupError(f"--upstream-features names {unknown[0]!r}. Choose among {', '.join(sorted(FEATURES))}.")
+    return named or None
 
 
 def _overrides(text: str | None) -> dict[str, Any]:

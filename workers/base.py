@@ -6,10 +6,11 @@ from collections.abc import AsyncGenerator, Callable
 from typing import ClassVar
 from urllib.parse import urljoin
 
+from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.generation import Choice, Delta, Request
 from common.link import Link
 from common.messages import CONTROLLER_PATH, GATEWAY_PATH, Directory, LinkMessage
-from common.status import Activity, Capabilities, WorkerStatus
+from common.status import Activity, Capabilities, State, WorkerStatus
 from workers.dialer import Dialer
 from workers.session import Session
 from workers.settings import WorkerSettings
@@ -22,10 +23,12 @@ class BaseModelWorker(ABC):
     Every method is called on the event loop that serves the links, and must not block it.
     """
 
-    backend: ClassVar[str]
+    backend: ClassVar[str] = "custom"
 
     def __init__(self, settings: WorkerSettings) -> None:
         self.settings = settings
+        self.models = settings.model_names  # the names that it serves under
+        self._is_reachable = True
         self._slots = Slots(settings.limit)
         self._capabilities: Capabilities | None = None
         self._gateways: set[str] = set()
@@ -44,9 +47,20 @@ class BaseModelWorker(ABC):
         """
         return request
 
-    @abstractmethod
     def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]:
-        """One choice, from `choice.progress` to a delta with a finish. It is closed if the caller leaves."""
+        """One choice, from `choice.progress` to a delta with a finish. It is closed if the caller leaves.
+
+        Unless the backend can resume, a `RequestError` before the first delta refuses the request, too.
+        """
+        raise NotImplementedError
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        """For a worker that declares `embeddings`."""
+        raise NotImplementedError
+
+    async def rerank(self, request: RerankRequest) -> Scores:
+        """For a worker that declares `rerank`."""
+        raise NotImplementedError
 
     async def watch(self) -> None:  # noqa: B027
         """Runs beside the worker. Raising ends the process, so that a broken backend gets no more requests."""
@@ -54,12 +68,27 @@ class BaseModelWorker(ABC):
     def activity(self) -> Activity:
         return Activity()
 
+    @property
+    def resumes(self) -> bool:
+        return bool(self._capabilities and self._capabilities.vocabulary)
+
+    def declare(self, capabilities: Capabilities) -> None:
+        """Replaces what `load` returned, and returns to routing after `step_aside`."""
+        self._capabilities, self._is_reachable = capabilities, True
+        self._announce()
+
+    def step_aside(self) -> None:
+        """Leaves routing, because what it depends on is down. Gateways move its requests elsewhere."""
+        self._is_reachable = False
+        self._announce()
+
     def status(self) -> WorkerStatus:
+        state: State = "ready" if self._capabilities and self._gateway_links else "loading"
         return WorkerStatus(
             name=self.settings.name,
             backend=self.backend,
-            models=self.settings.model_names,
-            state="ready" if self._capabilities and self._gateway_links else "loading",
+            models=self.models,
+            state=state if self._is_reachable else "lost",
             running=self._slots.running,
             limit=self._slots.limit,
             capabilities=self._capabilities,
@@ -73,8 +102,7 @@ class BaseModelWorker(ABC):
                 for url in self.settings.controllers:
                     self._tasks.create_task(self._join(url))
                 self._tasks.create_task(self.watch())
-                self._capabilities = await self.load()
-                self._announce()
+                self.declare(await self.load())
                 await self._ready.wait()
                 on_ready()
         except ExceptionGroup as failures:

@@ -45,9 +45,10 @@ class ModelDefaults:
             if (generation_config.get(name) or harmless) != harmless:
                 logger.warning("`%s` in the model's generation_config.json is not applied.", name)
         self._model = _read(generation_config, "generation_config.json")
-        older = _read({"eos_token_id": config.get("eos_token_id")}, "config.json")
+        parts = [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
+        older = [_read({"eos_token_id": part.get("eos_token_id")}, "config.json").eos_token_id for part in parts]
         self.end_tokens: set[int] = set()
-        for ids in (self._model.eos_token_id, older.eos_token_id, [] if end_token is None else end_token):
+        for ids in (self._model.eos_token_id, *older, [] if end_token is None else end_token):
             self.end_tokens.update([ids] if isinstance(ids, int) else ids)
 
     def resolve(self, asked: Sampling) -> Sampling:

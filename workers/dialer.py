@@ -56,6 +56,7 @@ class Dialer:
                 try:
                     await serve(Link(_DialledSocket(connection)))
                 except LinkLostError as loss:
+                    await asyncio.sleep(delay)  # if the peer was our parent, we are about to end too
                     self._report("away", f"Lost the {self._peer} at {self._url} ({loss}); trying again.")
                 finally:
                     connection.transport.abort()  # a polite close would wait for a peer that may be gone

@@ -10,16 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import msgspec
 
 from common.errors import Problem, RequestError, SetupError
+from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
 from common.generation import Choice, Delta, Prompt, Request, Sampling, Tokens
 from common.status import Activity, Capabilities
 from workers.base import BaseModelWorker
 from workers.defaults import ModelDefaults
 from workers.engine.engine import Engine
 from workers.engine.runner import Runner
-from workers.engine.sequence import Sequence
+from workers.engine.sequence import Media, Sequence
 from workers.models.checkpoint import Checkpoint
 from workers.settings import WorkerSettings
-from workers.sources import open_checkpoint
+from workers.sources import tokenizer_folder
 from workers.text.pipeline import TextPipeline
 
 if TYPE_CHECKING:
@@ -27,37 +28,50 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_FEATURES = PLAIN_TEXT | SAMPLING_OPTIONS | {"token_ids", "logprobs", "logprob_ids", "echo"}
 _TRIAL_PROMPT_TOKENS = 48
 _TRIAL_REPLY_TOKENS = 4
+_UNSTATED_CONTEXT = 4096
 
 
 class ModelSizes(NamedTuple):
     vocab_size: int
-    context_length: int
+    context_length: int | None  # None for a model that has no positions to run out of
 
 
 class EngineWorker(BaseModelWorker):
+    """Heavy libraries are imported late, on loading threads, so that heartbeats start at once."""
+
     # Set by `load`.
     _tokenizer: "ModelTokenizer"
     _defaults: ModelDefaults
     _vocab_size: int
     _context_length: int
+    _precision: str
 
-    def __init__(self, settings: WorkerSettings) -> None:
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         super().__init__(settings)
+        self._checkpoint = checkpoint
+        self._features = _FEATURES
         self._engine = Engine(settings.max_prefill_tokens)
 
     @abstractmethod
-    def inspect(self, checkpoint: Checkpoint) -> ModelSizes:
+    def inspect(self) -> ModelSizes:
         """Refuses a model that this backend cannot run, before its weights are downloaded."""
 
     @abstractmethod
-    def load_runner(self, checkpoint: Checkpoint, context_length: int) -> Runner[Any]:
-        """Called on the engine's thread."""
+    def load_runner(self, context_length: int) -> Runner[Any]:
+        """Called on the engine's thread. It also sets `_precision`."""
+
+    def load_tokenizer(self) -> "ModelTokenizer":
+        from workers.text.tokenizer import load_tokenizer  # seconds of imports, so not before the checks
+
+        folder, trusted = tokenizer_folder(self.settings, self._checkpoint), self.settings.trust_remote_code
+        return load_tokenizer(folder, self.settings.chat_template, trust_remote_code=trusted)
 
     async def load(self) -> Capabilities:
-        checkpoint = await asyncio.to_thread(self._open_model)
-        capacity = await self._engine.start(lambda: self.load_runner(checkpoint, self._context_length))
+        await asyncio.to_thread(self._open_model)
+        capacity = await self._engine.start(lambda: self.load_runner(self._context_length))
         if capacity < self._context_length:
             logger.warning(
                 "The cache holds %d tokens, so the context is that and not %d. --max-total-tokens sets its size.",
@@ -67,7 +81,11 @@ class EngineWorker(BaseModelWorker):
             self._context_length = capacity
         await self._measure_speed()
         return Capabilities(
-            context_length=self._context_length, max_total_tokens=capacity, vocabulary=self._tokenizer.fingerprint
+            context_length=self._context_length,
+            features=self._features if self._tokenizer.template else self._features - {"chat"},
+            precision=self._precision,
+            max_total_tokens=capacity,
+            vocabulary=self._tokenizer.fingerprint,
         )
 
     async def watch(self) -> None:
@@ -81,45 +99,57 @@ class EngineWorker(BaseModelWorker):
         self._check_ids("logit_bias", sampling.logit_bias)
         self._check_ids("stop_token_ids", set(sampling.stop_token_ids) - self._defaults.end_tokens)
         # A prompt at a time, so that a hang-up ends the work.
-        prompts: list[Prompt] = [await asyncio.to_thread(self._encode, prompt) for prompt in request.prompts]
+        prompts = [await self.resolve(prompt) for prompt in request.prompts]
         return msgspec.structs.replace(request, prompts=prompts, sampling=sampling)
 
+    async def resolve(self, prompt: Prompt) -> Prompt:
+        """Checks a prompt, and returns it as another worker should get it."""
+        return await asyncio.to_thread(self._encode, prompt)
+
+    async def model_input(self, resolved: Prompt) -> tuple[list[int], Media | None]:
+        assert isinstance(resolved, Tokens)
+        return resolved.ids, None
+
     async def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]:
-        assert isinstance(choice.prompt, Tokens), "`prepare` has resolved it"
-        prompt, sampling = choice.prompt.ids, choice.sampling
-        self._check_ids("prompt", choice.progress.token_ids)
-        pipeline = TextPipeline(self._tokenizer.token_bytes, sampling, len(prompt), choice.progress)
+        (prompt, media), sampling, progress = await self.model_input(choice.prompt), choice.sampling, choice.progress
+        self._check_ids("prompt", progress.token_ids)
+        if (length := len(prompt) + len(progress.token_ids)) >= self._context_length:
+            raise RequestError.too_long("messages", length, self._context_length)
+        pipeline = TextPipeline(self._tokenizer.token_bytes, sampling, len(prompt), progress)
+        owes_echo = sampling.echo and not progress.echoed
+        most = self._context_length if sampling.max_tokens is None else max(sampling.max_tokens, 1)
         sequence = Sequence(
-            token_ids=prompt + choice.progress.token_ids,
+            token_ids=prompt + progress.token_ids,
             prompt_length=len(prompt),
-            max_length=min(self._context_length, len(prompt) + (sampling.max_tokens or self._context_length)),
+            max_length=min(self._context_length, len(prompt) + most),
             sampling=sampling,
             choice=choice.number,
+            media=media,
+            prompt_logprobs=[] if owes_echo and sampling.logprobs is not None else None,
         )
         async with aclosing(self._engine.generate(sequence)) as advances:
             async for advance in advances:
                 if advance.fault:
                     raise RequestError(Problem(500, "generation_failed", advance.fault))
-                yield pipeline.push(advance.token_ids, advance.finish_reason, sequence.cached_tokens or 0)
+                if owes_echo:
+                    owes_echo = False
+                    yield await asyncio.to_thread(pipeline.echo, prompt, sequence.prompt_logprobs)
+                cached = sequence.cached_tokens or 0
+                if sampling.max_tokens == 0:  # the engine always makes a token
+                    yield pipeline.push([], "length", cached)
+                else:
+                    yield pipeline.push(advance.token_ids, advance.finish_reason, cached, advance.logprobs)
 
-    def _open_model(self) -> Checkpoint:
-        settings = self.settings
-        checkpoint = open_checkpoint(settings.model_path, settings.revision)
-        checkpoint.overrides = settings.config_overrides
-        self._vocab_size, longest = self.inspect(checkpoint)
-        self._context_length = settings.context_length or longest
-        if self._context_length > longest:
+    def _open_model(self) -> None:
+        self._vocab_size, longest = self.inspect()
+        self._context_length = self.settings.context_length or longest or _UNSTATED_CONTEXT
+        if longest and self._context_length > longest:
             raise SetupError(
                 f"--context-length {self._context_length} is more than the model's {longest}. Use less, or "
                 "stretch the model's context with a `yarn` `rope_scaling` in --json-model-override-args."
             )
-
-        from workers.text.tokenizer import load_tokenizer  # seconds of imports, so not before the checks
-
-        source = open_checkpoint(settings.tokenizer_path) if settings.tokenizer_path else checkpoint
-        self._tokenizer = load_tokenizer(source.folder, settings.chat_template)
+        self._tokenizer, checkpoint = self.load_tokenizer(), self._checkpoint
         self._defaults = ModelDefaults(checkpoint.generation_config, checkpoint.config, self._tokenizer.end_token_id)
-        return checkpoint
 
     async def _measure_speed(self) -> None:
         length = min(self._context_length, _TRIAL_PROMPT_TOKENS + _TRIAL_REPLY_TOKENS)
@@ -138,5 +168,4 @@ class EngineWorker(BaseModelWorker):
 
     def _check_ids(self, param: str, ids: Collection[int]) -> None:
         if ids and (highest := max(ids)) >= self._vocab_size:
-            message = f"`{param}` holds the token id {highest}; this model's run from 0 to {self._vocab_size - 1}."
-            raise RequestError.invalid(param, message)
+            raise RequestError.unknown_token(param, highest, self._vocab_size)

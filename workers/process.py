@@ -1,16 +1,14 @@
 """A model's process, as the supervisor starts it."""
 
-import logging
 import sys
 from collections.abc import Callable
 
 import msgspec
 import uvloop
 
-from workers.backends.cpu.worker import CpuWorker
+from common.errors import SetupError
+from workers.backends.choice import create_worker
 from workers.settings import WorkerSettings
-
-logger = logging.getLogger(__name__)
 
 
 def main(encoded_settings: bytes, on_ready: Callable[[], None]) -> None:
@@ -20,8 +18,14 @@ def main(encoded_settings: bytes, on_ready: Callable[[], None]) -> None:
     sys.setswitchinterval(0.0002)
 
     async def serve() -> None:
-        logger.info("Starting %s on the cpu backend, which runs on any machine.", settings.model_path)
-        await CpuWorker(settings).run(on_ready)
+        await create_worker(settings).run(on_ready)
 
-    # Not `asyncio.run`, which on failure would wait for a thread that is still downloading.
-    uvloop.new_event_loop().run_until_complete(serve())
+    try:
+        # Not `asyncio.run`, which on failure would wait for a thread that is still downloading.
+        uvloop.new_event_loop().run_until_complete(serve())
+    except ModuleNotFoundError as error:
+        module = (error.name or "").partition(".")[0]
+        package = {"PIL": "pillow"}.get(module, module)
+        raise SetupError(
+            f"This backend needs a library that is missing ({error}). Run: pip install {package}"
+        ) from None

@@ -7,19 +7,27 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple, Protocol
 
+from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import Problem, RequestError
-from common.generation import Choice, Delta, Request
+from common.generation import Choice, Delta, Progress, Request
 from common.link import Link
-from common.messages import Accepted, Busy, Cancel, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
+from common.messages import Accepted, Busy, Cancel, Encoded, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
 from workers.slots import Claim, Slots
 
 logger = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
+    @property
+    def resumes(self) -> bool: ...
+
     async def prepare(self, request: Request) -> Request: ...
 
     def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]: ...
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings: ...
+
+    async def rerank(self, request: RerankRequest) -> Scores: ...
 
 
 class _Job(NamedTuple):
@@ -33,6 +41,7 @@ class Session:
         self._backend = backend
         self._slots = slots
         self._jobs: dict[Ticket, _Job] = {}
+        self._unaccepted: set[Ticket] = set()  # until their first delta
         self._deltas: list[tuple[Ticket, int, Delta]] = []
 
     def hear(self, message: LinkMessage) -> None:
@@ -57,27 +66,47 @@ class Session:
 
     def _end(self, ticket: Ticket) -> None:
         if job := self._jobs.pop(ticket, None):
+            self._unaccepted.discard(ticket)
             self._slots.release(job.claim)
 
     async def _serve(self, submit: Submit, claim: Claim) -> None:
         ticket = submit.ticket
         try:
-            request = await self._backend.prepare(submit.request)
-            await self._link.send_bulk(Accepted(ticket, None if request == submit.request else request)).wait()
-            async with asyncio.TaskGroup() as group:
-                for index in sorted(claim.open_choices):
-                    prompt, number = request.prompt_of(index), index % request.n
-                    choice = Choice(request.id, request.model, prompt, request.sampling, number, submit.progress[index])
-                    group.create_task(self._generate(ticket, claim, index, choice))
+            if isinstance(submit.request, Request):
+                await self._generate_all(ticket, claim, submit.request, submit.progress)
+            else:
+                await self._encode(ticket, claim, submit.request)
         except Exception as error:
             self._flush()
             self._link.send(Failed(ticket, _problem(ticket, error)))
         finally:
             self._end(ticket)
 
+    async def _encode(self, ticket: Ticket, claim: Claim, request: EmbeddingRequest | RerankRequest) -> None:
+        self._link.send(Accepted(ticket, None))
+        async with self._slots.turn(claim):
+            backend = self._backend
+            result = await (backend.rerank(request) if isinstance(request, RerankRequest) else backend.embed(request))
+        self._link.send_bulk(Encoded(ticket, result))
+
+    async def _generate_all(self, ticket: Ticket, claim: Claim, asked: Request, progress: list[Progress]) -> None:
+        request = await self._backend.prepare(asked)
+        if self._backend.resumes:
+            await self._link.send_bulk(Accepted(ticket, None if request == asked else request)).wait()
+        else:  # an attached server refuses a request only once it is asked to generate
+            self._unaccepted.add(ticket)
+        async with asyncio.TaskGroup() as group:
+            for index in sorted(claim.open_choices):
+                prompt, number = request.prompt_of(index), index % request.n
+                choice = Choice(request.id, request.model, prompt, request.sampling, number, progress[index])
+                group.create_task(self._generate(ticket, claim, index, choice))
+
     async def _generate(self, ticket: Ticket, claim: Claim, index: int, choice: Choice) -> None:
         async with self._slots.turn(claim), aclosing(self._backend.generate_stream(choice)) as deltas:
             async for delta in deltas:
+                if ticket in self._unaccepted:
+                    self._unaccepted.remove(ticket)
+                    self._link.send(Accepted(ticket, None))
                 if not self._deltas:  # the rest of this engine step's deltas come before the flush does
                     asyncio.get_running_loop().call_soon(self._flush)
                 self._deltas.append((ticket, index, delta))

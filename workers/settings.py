@@ -2,6 +2,7 @@ from typing import Any
 
 from msgspec import Struct
 
+BACKENDS = ("auto", "cpu", "mlx", "transformers", "openai", "vllm", "neuron")
 DEFAULT_LIMIT = 16
 DEFAULT_PREFILL_TOKENS = 512
 
@@ -15,8 +16,9 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     pinned_certificate: str | None = None  # the controller's own, to trust under any host name
     name: str
     instance: str  # the same across restarts by one supervisor
-    model_path: str
-    model_names: tuple[str, ...]
+    model_path: str  # empty if the backend needs none
+    model_names: tuple[str, ...]  # empty for those of the upstream
+    backend: str = "auto"
     limit: int = DEFAULT_LIMIT  # sequences at once
     revision: str | None = None
     threads: int | None = None
@@ -28,3 +30,15 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     tokenizer_path: str | None = None
     config_overrides: dict[str, Any] = {}
     chat_template: str | None = None
+    trust_remote_code: bool = False
+    tensor_parallel_size: int = 1
+    upstream: str | None = None
+    upstream_key: str | None = None
+    upstream_features: frozenset[str] | None = None
+    vllm_arguments: tuple[str, ...] = ()
+    import_paths: tuple[str, ...] = ()  # where else to look for the user's own backend
+
+    @property
+    def subject(self) -> str:
+        """What it serves, for messages."""
+        return self.model_path or self.upstream or self.backend

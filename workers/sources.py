@@ -14,11 +14,24 @@ from huggingface_hub import errors
 from common.errors import SetupError, first_line
 from workers.models.checkpoint import GGUF_ADVICE, Checkpoint, lacking
 from workers.progress import ProgressBar
+from workers.settings import WorkerSettings
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _OLLAMA_TAG = re.compile(r"\w[\w./-]*:[\w.-]+")
 _DEFINING_FILES = ("config.json", "tokenizer.json")  # a repository may hold a tokenizer alone
 _SMALL_FILE = re.compile(r"[^/]*\.(json|jinja|txt|model|tiktoken)")
+
+
+def open_model(settings: WorkerSettings) -> Checkpoint:
+    checkpoint = open_checkpoint(settings.model_path, settings.revision)
+    checkpoint.overrides = settings.config_overrides
+    if settings.trust_remote_code:
+        checkpoint.fetch_code()
+    return checkpoint
+
+
+def tokenizer_folder(settings: WorkerSettings, model: Checkpoint) -> Path:
+    return open_checkpoint(settings.tokenizer_path).folder if settings.tokenizer_path else model.folder
 
 
 def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
@@ -44,7 +57,8 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
 
 
 def _in_folder(name: str, folder: Path) -> Checkpoint:
-    return Checkpoint(name, folder, [file.name for file in folder.iterdir()], folder.joinpath)
+    files = [*folder.iterdir(), *folder.glob("[0-9]*_*/*")]  # the latter are sentence-transformers' modules
+    return Checkpoint(name, folder, [file.relative_to(folder).as_posix() for file in files], folder.joinpath)
 
 
 def _open_on_hub(name: str, revision: str | None) -> Checkpoint:

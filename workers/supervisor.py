@@ -26,16 +26,18 @@ async def supervise(settings: WorkerSettings) -> NoReturn:
         started = time.monotonic()
         async with child_process("workers.process:main", msgspec.json.encode(settings)) as child:
             try:
-                if await child.became_ready():
+                if await child.became_ready() is not None:
                     has_served = True
-                    logger.info("Worker %s is serving %s.", settings.name, ", ".join(settings.model_names))
+                    served = ", ".join(settings.model_names) or f"the models of {settings.upstream}"
+                    logger.info("Worker %s is serving %s.", settings.name, served)
+                    await child.became_ready()  # a second line is the error that it ends with
             except SetupError as error:
                 if not has_served:
                     raise
                 logger.error("%s", error)
             status = await child.process.wait()
 
-        ending = f"The process of {settings.model_path} {describe_exit(status)}"
+        ending = f"The process of {settings.subject} {describe_exit(status)}"
         if not has_served:
             advice = (
                 "It probably ran out of memory: choose a smaller model." if status == -signal.SIGKILL else "See above."

@@ -12,6 +12,8 @@ import msgspec
 from common import limits
 from common.errors import RequestError
 
+NULL = msgspec.Raw(b"null")
+
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 _SLICE_BYTES = 1 << 20
@@ -29,6 +31,19 @@ def decode(json: bytes | msgspec.Raw, shape: Any, field: str = "") -> Any:
         raise RequestError.invalid(None, f"The body is not valid JSON in UTF-8: {cause}.", "invalid_json") from None
     except RecursionError:
         raise too_deep() from None
+
+
+def json_object(raw: msgspec.Raw, field: str) -> str | None:
+    """An object that is passed on as it is, such as a schema, as JSON."""
+    json = bytes(raw)
+    if json == b"null":
+        return None
+    if not json.startswith(b"{"):
+        raise RequestError.invalid(field, f"`{field}` must be a JSON object.")
+    try:
+        return json.decode()
+    except UnicodeDecodeError:
+        raise RequestError.invalid(field, f"`{field}` is not valid UTF-8.", "invalid_json") from None
 
 
 def too_deep() -> RequestError:

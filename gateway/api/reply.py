@@ -1,9 +1,13 @@
 """Answering a caller from a job's events, as one body or as a stream, in any dialect."""
 
 import asyncio
+import contextlib
 import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Protocol
 
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
@@ -11,21 +15,17 @@ from common import limits
 from common.errors import Problem, RequestError
 from common.web import json_response
 from gateway.dispatcher import Dispatcher
-from gateway.job import Job, Update
+from gateway.guard import WORKER_HEADER
+from gateway.job import GenerationJob, Job, Update
 
 logger = logging.getLogger(__name__)
 
-WORKER_HEADER = "x-muster-worker"
 
-
-class Dialect(Protocol):
+class StreamDialect(Protocol):
     """How one job's events are written."""
 
     stream_type: str
     keep_alive: bytes
-
-    def whole(self, updates: list[Update]) -> object:
-        """The JSON body of a reply that is not streamed."""
 
     def events(self, updates: list[Update]) -> bytes:
         """The next part of a stream. Once the job has succeeded, that includes the stream's end."""
@@ -33,19 +33,23 @@ class Dialect(Protocol):
     def error_event(self, problem: Problem) -> bytes: ...
 
 
-class Reply(Response):
-    def __init__(self, dispatcher: Dispatcher, job: Job, dialect: Dialect, *, stream: bool) -> None:
+class _Reply(Response, ABC):
+    """Holds a job at the dispatcher for as long as its caller is there."""
+
+    def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
         super().__init__()
         self._dispatcher = dispatcher
         self._job = job
-        self._dialect = dialect
-        self._streamed = stream
+
+    @abstractmethod
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None: ...
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._job.pinned_to = Headers(scope=scope).get(WORKER_HEADER)
         self._dispatcher.submit(self._job)
         hang_up = asyncio.create_task(self._fail_on_hang_up(receive))
         try:
-            await (self._stream(send) if self._streamed else self._collect(scope, receive, send))
+            await self._answer(scope, receive, send)
         except TimeoutError:
             logger.info("Request %s is dropped: its caller stopped reading.", self._job.request.id)
         finally:
@@ -57,17 +61,44 @@ class Reply(Response):
             pass
         self._job.fail(Problem(499, "caller_hung_up", "The caller hung up."))
 
-    async def _collect(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _changes_within(self, seconds: float | None) -> bool:
+        changed = self._job.changed
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await changed.wait()
+        has_changed = changed.is_set()
+        changed.clear()
+        return has_changed
+
+    def _worker_header(self) -> list[tuple[bytes, bytes]]:
+        return [(WORKER_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]
+
+
+class WholeReply(_Reply):
+    def __init__(self, dispatcher: Dispatcher, job: Job, body: Callable[[], object]) -> None:
+        """`body` is called for the JSON once the job has succeeded."""
+        super().__init__(dispatcher, job)
+        self._body = body
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = self._job
         while not job.ended:
             await self._changes_within(None)
         if job.problem:
             raise RequestError(job.problem)
-        response = json_response(self._dialect.whole(sorted(job.read())))
+        response = json_response(await asyncio.to_thread(self._body) if job.is_bulky else self._body())
         response.raw_headers += self._worker_header()
         await response(scope, receive, send)
 
-    async def _stream(self, send: Send) -> None:
+
+class StreamedReply(_Reply):
+    _job: GenerationJob
+
+    def __init__(self, dispatcher: Dispatcher, job: GenerationJob, dialect: StreamDialect) -> None:
+        super().__init__(dispatcher, job)
+        self._dialect = dialect
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, dialect = self._job, self._dialect
         # The status line waits for a worker's word, so that a refusal is a true 4xx or 5xx.
         has_news = await self._changes_within(limits.KEEP_ALIVE_SECONDS)
@@ -90,17 +121,3 @@ class Reply(Response):
             if ended:
                 return
             has_news = await self._changes_within(limits.KEEP_ALIVE_SECONDS)
-
-    async def _changes_within(self, seconds: float | None) -> bool:
-        changed = self._job.changed
-        try:
-            async with asyncio.timeout(seconds):
-                await changed.wait()
-        except TimeoutError:
-            if not changed.is_set():
-                return False
-        changed.clear()
-        return True
-
-    def _worker_header(self) -> list[tuple[bytes, bytes]]:
-        return [(WORKER_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]

@@ -1,6 +1,6 @@
 import pytest
 
-from common.addresses import controller_url
+from common.addresses import base_url
 from common.errors import SetupError
 
 
@@ -15,10 +15,10 @@ from common.errors import SetupError
     ],
 )
 def test_addresses_as_people_type_them(typed, url):
-    assert controller_url(typed) == url
+    assert base_url(typed) == url
 
 
 @pytest.mark.parametrize("typed", ["", "ftp://box", "box:eighty", "box:99999", "http://[", "http://a:b@box", "a..b:1"])
 def test_what_is_no_address(typed):
     with pytest.raises(SetupError, match="http://host:8000"):
-        controller_url(typed)
+        base_url(typed)

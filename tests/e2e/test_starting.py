@@ -57,7 +57,16 @@ def test_a_model_that_cannot_be_served(machine, hub, model, words):
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--json-model-override-args", '{"hidden_act": "gelu"}'], "`hidden_act`"),
+        (["--backend", "cpu", "--json-model-override-args", '{"hidden_act": "gelu"}'], "`hidden_act`"),
+        (["--backend", "tpu"], "Use auto, cpu, mlx"),
+        (["--backend", "no.such:Worker"], "No module named 'no'"),
+        (["--backend", "json:JSONDecoder"], "not a subclass of muster.BaseModelWorker"),
+        (["--backend", "openai"], "--upstream"),
+        (["--backend", "cpu", "--upstream", "box:8080"], "--backend openai"),
+        (["--upstream", "box:8080", "--dtype", "float16"], "--dtype cannot change an attached server"),
+        (["--upstream", "box:8080", "--upstream-features", "chat,magic"], "'magic'"),
+        (["--backend", "cpu", "--tensor-parallel-size", 2], "no tensor parallelism"),
+        (["--", "--enforce-eager"], "for --backend vllm or neuron"),
         (["--json-model-override-args", "[]"], "must be a JSON object"),
         (["--context-length", 99_999], "more than the model's 4096"),
         (["--chat-template", "missing.jinja"], "Cannot read --chat-template"),

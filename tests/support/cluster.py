@@ -9,6 +9,7 @@ import json
 import httpx
 
 from common.errors import RequestError
+from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
 from common.generation import Delta, Finish, Text
 from common.status import Activity, Capabilities
 from gateway.settings import GatewaySettings
@@ -19,6 +20,8 @@ from workers.settings import WorkerSettings
 
 JOIN_TOKEN, ADMIN_KEY = "join-secret", "admin-secret"
 ADMIN = {"authorization": f"Bearer {ADMIN_KEY}"}
+
+TEXT = PLAIN_TEXT | SAMPLING_OPTIONS | {"token_ids"}
 
 _numbers = itertools.count()
 
@@ -43,7 +46,9 @@ class ScriptedWorker(BaseModelWorker):
 
     def __init__(self, settings, *, speed=None, pause_at=0, padding="", **capabilities):
         super().__init__(settings)
-        self.capabilities = Capabilities(**{"context_length": 1000, "vocabulary": "digits"} | capabilities)
+        self.capabilities = Capabilities(
+            **{"context_length": 1000, "vocabulary": "digits", "features": TEXT} | capabilities
+        )
         self.speed, self.pause_at, self.padding = speed, pause_at, padding
         self.gate, self.loaded = asyncio.Event(), asyncio.Event()
         self.started = []
@@ -152,8 +157,8 @@ async def running_cluster(port=0, **options):
         client = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}", timeout=60, limits=httpx.Limits(), trust_env=False, verify=False
         )
-        settings = GatewaySettings(**{"join_token": JOIN_TOKEN} | options)
-        async with serving(listener, settings, ADMIN_KEY) as dispatcher, client as http:
+        settings = GatewaySettings(**{"join_token": JOIN_TOKEN, "admin_key": ADMIN_KEY} | options)
+        async with serving(listener, settings) as dispatcher, client as http:
             cluster = Cluster(port, dispatcher, http)
             try:
                 yield cluster

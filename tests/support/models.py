@@ -61,6 +61,27 @@ def new_sequence(prompt, tokens, **sampling):
     )
 
 
+def transformers_runner(folder, cache_tokens=16_384, **options):
+    from workers.backends.library.runner import LibraryRunner
+    from workers.backends.transformers.checkpoints import load_model, read_config
+    from workers.backends.transformers.loading import generator_class
+    from workers.backends.transformers.model import TorchModel
+    from workers.sources import open_checkpoint
+
+    checkpoint = open_checkpoint(str(folder))
+    config = read_config(checkpoint, trust_remote_code=False)
+    return LibraryRunner(TorchModel(load_model(checkpoint, config, generator_class(config))), cache_tokens, **options)
+
+
+def mlx_runner(folder, cache_tokens=16_384, **options):
+    from workers.backends.library.runner import LibraryRunner
+    from workers.backends.mlx.loading import read_model
+    from workers.backends.mlx.model import MlxModel
+    from workers.sources import open_checkpoint
+
+    return LibraryRunner(MlxModel(read_model(open_checkpoint(str(folder)))), cache_tokens, **options)
+
+
 class Run:
     """Greedy replies to `prompts`, with the logits behind each token."""
 

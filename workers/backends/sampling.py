@@ -11,14 +11,15 @@
    and the token id, so a draw depends on neither the batch nor the worker.
 """
 
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workers.engine.runner import Logprobs, Sampled
-from workers.engine.sequence import Sequence
+from workers.engine.runner import Sampled
+from workers.engine.sequence import Logprobs, Sequence
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
@@ -46,9 +47,15 @@ def sample(logits: Floats, sequence: Sequence) -> Sampled:
             ids = ids[weights[ids] >= options.min_p]
         noise = uniforms(options.seed, sequence.choice, len(sequence.token_ids), ids)
         token_id = int(ids[(weights[ids] / -np.log(noise)).argmax()])
-    if sequence.top_logprobs is None:
+    if options.logprobs is None:
         return Sampled([token_id])
-    return Sampled([token_id], [_logprobs(logits, token_id, sequence.top_logprobs)])
+    return Sampled([token_id], [_logprobs(logits, token_id, options.logprobs)])
+
+
+def score_prompt(rows: Iterable[Floats], sequence: Sequence, positions: range) -> list[Logprobs]:
+    """The prompt's token after each of `positions`, from the logits there."""
+    ids, alternatives = sequence.token_ids, sequence.sampling.logprobs or 0
+    return [_logprobs(logits, ids[at + 1], alternatives) for at, logits in zip(positions, rows, strict=True)]
 
 
 def uniforms(seed: int, choice: int, position: int, ids: Ids) -> Floats:
@@ -111,5 +118,5 @@ def _logprobs(logits: Floats, token_id: int, alternatives: int) -> Logprobs:
     """The model's own, before any bias, penalty or filter."""
     shifted = logits - logits.max()
     logprobs = shifted - np.log(np.exp(shifted).sum())
-    top = _highest(logits, alternatives).tolist() if alternatives else []
+    top = _highest(logits, min(alternatives, len(logits))).tolist() if alternatives else []
     return Logprobs(float(logprobs[token_id]), [(id, float(logprobs[id])) for id in top])

@@ -18,7 +18,7 @@ class Cache(Protocol):
         """Whether an admitted sequence is about to compute tokens that this one could then reuse."""
 
     def admit(self, sequence: Sequence, room: int) -> bool:
-        """Takes `room` tokens' worth, or nothing. Sets `computed` to the prefix found, never the last token."""
+        """Takes `room` tokens' worth, or nothing. Sets `computed` to the prefix found, within `reusable`."""
 
     def grow(self, sequence: Sequence, room: int) -> bool:
         """Takes what it lacks of `room` tokens' worth, or nothing."""

@@ -80,8 +80,7 @@ class PagedCache:
         """The leading blocks that are cached, and their keys, with that of the first one missing."""
         found: list[int] = []
         keys: list[bytes] = []
-        # The last token is always computed: its logits are not in the cache.
-        for index in range((len(sequence.token_ids) - 1) // self._block_tokens):
+        for index in range(sequence.reusable // self._block_tokens):
             self._extend_keys(keys, sequence, index + 1)
             if (block := self._pool.find(keys[index])) is None:
                 break

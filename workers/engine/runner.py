@@ -1,10 +1,10 @@
 """What the engine asks of a device. Tensors, logits included, stay behind this interface."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from workers.engine.cache import Cache
-from workers.engine.sequence import Sequence
+from workers.engine.sequence import Logprobs, Sequence
 
 Handle = TypeVar("Handle")
 
@@ -18,13 +18,14 @@ class Chunk:
     stop: int
     samples: bool  # whether it reaches the sequence's end, so that a token follows
 
+    @property
+    def scored(self) -> range:
+        """Its positions whose logits score the prompt."""
+        wanted = self.sequence.unscored
+        return range(max(self.start, wanted.start), min(self.stop, wanted.stop))
+
 
 Batch = list[Chunk]
-
-
-class Logprobs(NamedTuple):
-    chosen: float
-    top: list[tuple[int, float]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Sampled:
 
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if the sequence asked
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)  # for each of the chunk's `scored`
     fault: str | None = None  # why this sequence cannot go on; the rest of the batch is unharmed
 
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from common.generation import FinishReason
 from workers.engine.cache import Cache
-from workers.engine.runner import Batch, Chunk, Logprobs, Sampled
-from workers.engine.sequence import Sequence
+from workers.engine.runner import Batch, Chunk, Sampled
+from workers.engine.sequence import Logprobs, Sequence
 
 _by_arrival = attrgetter("arrival")
 
@@ -76,6 +76,8 @@ class Scheduler:
             if chunk not in self._in_flight:  # its sequence was removed or preempted meanwhile
                 continue
             self._in_flight.remove(chunk)
+            if chunk.sequence.prompt_logprobs is not None:
+                chunk.sequence.prompt_logprobs += result.prompt_logprobs
             if result.fault:
                 self.remove(chunk.sequence)
                 advances.append(Advance(chunk.sequence, [], [], None, result.fault))

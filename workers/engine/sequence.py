@@ -1,9 +1,24 @@
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any, NamedTuple
 
 from common.generation import FinishReason, Sampling
 
 _arrivals = count()
+
+
+class Logprobs(NamedTuple):
+    chosen: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True, eq=False)
+class Media:
+    """A prompt's images. Its ids hold only placeholders for them, so a cache must compare `key` as well."""
+
+    key: bytes
+    end: int  # the tokens before this include every placeholder, and are computed in one pass
+    inputs: Any  # the runner's own
 
 
 @dataclass(eq=False, kw_only=True)
@@ -15,7 +30,9 @@ class Sequence:
     max_length: int  # of both together; it must fit the cache
     sampling: Sampling  # resolved: every default filled in, and the model's end tokens among the stops
     choice: int = 0
-    top_logprobs: int | None = None  # how many alternatives to score beside each token; None scores nothing
+    media: Media | None = None
+    # Of the prompt from its second token on, complete before a token is sampled. None leaves it unscored.
+    prompt_logprobs: list[Logprobs] | None = None
     computed: int = 0  # leading tokens whose keys and values are in the cache, or on their way
     cached_tokens: int | None = None  # of the prompt, found in the cache when it first ran
     arrival: int = field(default_factory=lambda: next(_arrivals))
@@ -23,6 +40,16 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.token_ids) - self.computed
+
+    @property
+    def unscored(self) -> range:
+        """The positions whose logits are still needed to score the prompt's next token."""
+        return range(0) if self.prompt_logprobs is None else range(len(self.prompt_logprobs), self.prompt_length - 1)
+
+    @property
+    def reusable(self) -> int:
+        """How many leading tokens may come from a cache, which holds no logits."""
+        return self.unscored.start if self.unscored else len(self.token_ids) - 1
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)

@@ -30,41 +30,70 @@ class Checkpoint:
     def config(self) -> dict[str, Any]:
         if "config.json" not in self._files:
             raise lacking(self.name, "config.json", self._files)
-        return self._read_json("config.json") | dict(self.overrides)
+        return self._read_object("config.json") | dict(self.overrides)
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        return self._read_json("generation_config.json") if "generation_config.json" in self._files else {}
+        return self.options("generation_config.json")
+
+    def __contains__(self, file: str) -> bool:
+        return file in self._files
+
+    def options(self, file: str) -> dict[str, Any]:
+        """Those of a JSON file that a model need not have."""
+        return self._read_object(file) if file in self else {}
+
+    def file(self, name: str) -> Path:
+        if name not in self:
+            raise lacking(self.name, name, self._files)
+        return self._fetch(name)
+
+    def fetch_code(self) -> None:
+        for name in self._files:
+            if name.endswith(".py") and "/" not in name:
+                self._fetch(name)
 
     def weight_files(self) -> list[Path]:
         if _WEIGHTS in self._files:
             return [self._fetch(_WEIGHTS)]
         if _WEIGHTS_INDEX not in self._files:
             raise lacking(self.name, _WEIGHTS, self._files)
-        shards = self._read_json(_WEIGHTS_INDEX).get("weight_map")
+        shards = self._read_object(_WEIGHTS_INDEX).get("weight_map")
         if not isinstance(shards, dict):
             raise SetupError(f"{self.folder / _WEIGHTS_INDEX} has no `weight_map`. Download the model again.")
         names = sorted(set(map(str, shards.values())))
         if missing := [name for name in names if name not in self._files]:
             raise SetupError(f"{self.name} lacks the shard {missing[0]}. Download the model again.")
+        if not all(name.endswith(".safetensors") for name in names):
+            raise lacking(self.name, _WEIGHTS, names)
         return [self._fetch(name) for name in names]
 
-    def _read_json(self, name: str) -> dict[str, Any]:
-        path = self.folder / name
+    def read_json(self, name: str) -> Any:
+        # Small files at the top are in the folder already, and asking the hub again would take a round trip.
+        path = self.file(name) if "/" in name else self.folder / name
         try:
-            content = json.loads(path.read_bytes())
+            return json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise SetupError(f"Cannot read {path}: {error}. Correct it, or download the model again.") from None
-        if not isinstance(content, dict):
-            raise SetupError(f"{path} is not a JSON object. Correct it, or download the model again.")
+
+    def _read_object(self, name: str) -> dict[str, Any]:
+        if not isinstance(content := self.read_json(name), dict):
+            raise SetupError(f"{self.folder / name} is not a JSON object. Correct it, or download the model again.")
         return content
+
+
+def needs_trust(what: str) -> SetupError:
+    return SetupError(
+        f"{what} needs its own Python code, which could do anything on this machine. "
+        "Read that code, and pass --trust-remote-code if you trust it."
+    )
 
 
 def lacking(model: str, missing: str, files: list[str]) -> SetupError:
     suffixes = {PurePosixPath(name).suffix for name in files}
     if ".gguf" in suffixes:
         return SetupError(f"{model} holds GGUF files. {GGUF_ADVICE}")
-    if missing == _WEIGHTS and suffixes & {".bin", ".pt", ".pth"}:
+    if missing.endswith(_WEIGHTS) and suffixes & {".bin", ".pt", ".pth"}:
         return SetupError(
             f"{model} has only pickled weights, which can run code when loaded. Use a copy of the model in safetensors."
         )

@@ -99,14 +99,14 @@ class DecoderConfig:
         return self.hidden_size * (self.layers * (attention + 3 * self.mlp_size) + tables)
 
 
-def read_decoder_config(raw: Mapping[str, Any]) -> DecoderConfig:
+def read_decoder_config(raw: Mapping[str, Any], *, warns: bool = True) -> DecoderConfig:
     family = str(raw.get("model_type"))
     if family not in _FAMILY_DEFAULTS:
         raise SetupError(
             f"The model's `model_type` is {family!r}, which the decoder does not implement. "
-            "Choose a Llama, Mistral, Qwen2 or Qwen3 model."
+            "Use --backend transformers, or a Llama, Mistral, Qwen2 or Qwen3 model."
         )
-    _refuse_unimplemented(raw)
+    _refuse_unimplemented(raw, warns)
     try:
         options = msgspec.convert(_FAMILY_DEFAULTS[family] | dict(raw), _Options)
     except msgspec.ValidationError as error:
@@ -138,7 +138,7 @@ def read_decoder_config(raw: Mapping[str, Any]) -> DecoderConfig:
     )
 
 
-def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
+def _refuse_unimplemented(raw: Mapping[str, Any], warns: bool) -> None:
     for name, value in raw.items():
         if value is None or name in _Options.__struct_fields__ or _NO_EFFECT.fullmatch(name):
             continue
@@ -151,7 +151,7 @@ def _refuse_unimplemented(raw: Mapping[str, Any]) -> None:
                 raise _unimplemented(name, value, f"it implements only {_ONLY_VALUES[name][0]!r}")
         elif value and _ARITHMETIC.search(name):
             raise _unimplemented(name, value)
-        elif value:
+        elif value and warns:
             logger.warning("`%s` in config.json is no option of this architecture, and has no effect.", name)
 
 
@@ -180,6 +180,6 @@ def _windows(family: str, options: _Options) -> tuple[int | None, ...]:
 
 def _unimplemented(name: str, value: object, reason: str | None = None) -> SetupError:
     return SetupError(
-        f"The decoder does not implement `{name}` = {value!r}{f' ({reason})' if reason else ''}. Choose another "
-        "model, or change the option with --json-model-override-args if the model does not depend on it."
+        f"The decoder does not implement `{name}` = {value!r}{f' ({reason})' if reason else ''}. Use --backend "
+        "transformers, or change the option with --json-model-override-args if the model does not depend on it."
     )

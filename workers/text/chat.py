@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 from transformers import TokenizersBackend
 
 from common.errors import RequestError, first_line
@@ -16,20 +17,27 @@ _REASONING_TAG = re.compile(r"</?think(ing)?>")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: TokenizersBackend) -> None:
+    def __init__(self, tokenizer: TokenizersBackend, *, takes_parts: bool = False) -> None:
+        """A vision model's template `takes_parts`: content as a list of texts and images."""
         self._tokenizer = tokenizer
+        self._takes_parts = takes_parts
         source = tokenizer.get_chat_template()
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
         self._knows_tool_calls = "tool_calls" in source
         added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
+        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         if tokenizer.chat_control_tokens is None:
             # Replies carry their reasoning tags as text, and templates look for them in the history.
             tokenizer.chat_control_tokens = [t for t in added if t in source and not _REASONING_TAG.fullmatch(t)]
-        self._added_token = re.compile("|".join(map(re.escape, added)) or "(?!)")
+        self._added_token = _any_of(added)
+        self._control_token = _any_of([*special, *tokenizer.chat_control_tokens])
 
     def conversation(self, messages: list[Message]) -> Conversation:
         conversation = [self._entry(message) for message in messages]
         self._refuse_if_dropped(conversation)
+        if self._takes_parts:
+            for entry, message in zip(conversation, messages, strict=True):
+                entry["content"] = _parts(replace(message, content=entry["content"]))
         return conversation
 
     def render(self, conversation: Conversation) -> str:
@@ -45,6 +53,17 @@ class ChatTemplate:
             case list():
                 return any(map(self.may_hold_control_token, value))
         return False
+
+    def defused(self, value: Any) -> Any:
+        """With an invisible character inside each control token, for a processor that would parse them all."""
+        match value:
+            case str():
+                return self._control_token.sub(lambda token: f"{token[0][0]}\N{WORD JOINER}{token[0][1:]}", value)
+            case dict():
+                return {key: self.defused(item) for key, item in value.items()}
+            case list():
+                return list(map(self.defused, value))
+        return value
 
     def encode_as_text(self, conversation: Conversation) -> list[int]:
         """Only the template makes control tokens: one that is typed in a message stays text."""
@@ -86,7 +105,7 @@ class ChatTemplate:
 
     def _refuse_if_dropped(self, conversation: Conversation) -> None:
         """Some templates skip a role that they do not expect, so a copy with numbered contents is rendered."""
-        numbered = [entry | {"content": f"message{index}probe"} for index, entry in enumerate(conversation)]
+        numbered = [entry | {"content": self._probe(index)} for index, entry in enumerate(conversation)]
         shown = set(map(int, re.findall(r"message([0-9]{1,9})probe", self.render(numbered))))
         for index, entry in enumerate(conversation):
             if index not in shown and entry["content"] and "tool_calls" not in entry:
@@ -96,3 +115,16 @@ class ChatTemplate:
                     "Put its text in a user message."
                 )
                 raise RequestError.invalid(param, message)
+
+    def _probe(self, index: int) -> object:
+        text = f"message{index}probe"
+        return _parts(Message("user", text)) if self._takes_parts else text
+
+
+def _any_of(tokens: list[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, filter(None, tokens))) or "(?!)")
+
+
+def _parts(message: Message) -> list[dict[str, str]]:
+    parts = message.parts() or [""]
+    return [{"type": "text", "text": part} if isinstance(part, str) else {"type": "image"} for part in parts]

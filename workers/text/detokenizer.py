@@ -29,6 +29,10 @@ class TokenBytes(dict[int, bytes]):
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
 
+    def spelled(self, token_id: int) -> bytes:
+        """As a prompt or a list of tokens shows it, where a control token has its name."""
+        return self[token_id] or (self._tokenizer.id_to_token(token_id) or "").encode()
+
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = found = self._look_up(token_id)
         return found

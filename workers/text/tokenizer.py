@@ -10,6 +10,7 @@ from transformers import AutoTokenizer, TokenizersBackend
 
 from common.errors import RequestError, SetupError, first_line
 from common.generation import Chat, Prompt, Text, Tokens
+from workers.models.checkpoint import needs_trust
 from workers.text.chat import ChatTemplate
 from workers.text.detokenizer import TokenBytes
 
@@ -18,11 +19,11 @@ _SLICE_ERROR = 16  # more tokens than cutting a text in two can add
 
 
 class ModelTokenizer:
-    def __init__(self, tokenizer: TokenizersBackend) -> None:
+    def __init__(self, tokenizer: TokenizersBackend, *, takes_parts: bool = False) -> None:
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._template = ChatTemplate(tokenizer) if tokenizer.chat_template else None
+        self.template = ChatTemplate(tokenizer, takes_parts=takes_parts) if tokenizer.chat_template else None
         self.token_bytes = TokenBytes(self._backend)
         self.end_token_id: int | None = tokenizer.eos_token_id
         vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
@@ -40,7 +41,7 @@ class ModelTokenizer:
                 return self._encode_chat(prompt, context_length)
 
     def _encode_chat(self, chat: Chat, context_length: int) -> list[int]:
-        if self._template is None:
+        if self.template is None:
             message = "This model has no chat template. Use /v1/completions, or start its worker with --chat-template."
             raise RequestError.invalid("messages", message)
         if len(chat.messages) > context_length:  # each takes a token, and rendering so many takes seconds
@@ -48,11 +49,11 @@ class ModelTokenizer:
         # Parsing megabytes of JSON holds the interpreter lock, and so every stream, for seconds.
         calls = " ".join(f"{call.name} {call.arguments}" for message in chat.messages for call in message.tool_calls)
         self._refuse_if_far_too_long("messages", calls, context_length)
-        conversation = self._template.conversation(chat.messages)
+        conversation = self.template.conversation(chat.messages)
         # The template has written any start token itself.
-        ids = self._encode("messages", self._template.render(conversation), context_length, add_special_tokens=False)
-        if self._template.may_hold_control_token(conversation):
-            ids = self._template.encode_as_text(conversation)
+        ids = self._encode("messages", self.template.render(conversation), context_length, add_special_tokens=False)
+        if self.template.may_hold_control_token(conversation):
+            ids = self.template.encode_as_text(conversation)
             _refuse_if_too_long("messages", len(ids), context_length)
         return ids
 
@@ -81,16 +82,29 @@ def _refuse_if_too_long(param: str, tokens: int, context_length: int, *, exact: 
         raise RequestError.too_long(param, tokens, context_length, exact=exact)
 
 
-def load_tokenizer(folder: Path, chat_template: str | None = None) -> ModelTokenizer:
+def load_tokenizer(
+    folder: Path, chat_template: str | None = None, *, trust_remote_code: bool = False
+) -> ModelTokenizer:
+    return ModelTokenizer(with_chat_template(read_tokenizer(folder, trust_remote_code), chat_template))
+
+
+def read_tokenizer(folder: Path, trust_remote_code: bool) -> TokenizersBackend:
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     except Exception as error:  # transformers has no error type of its own
+        if "trust_remote_code" in str(error):
+            raise needs_trust(f"The tokenizer in {folder}") from None
         raise SetupError(
             f"Cannot load the tokenizer in {folder} ({first_line(error)}). Name another with --tokenizer-path."
         ) from None
     # Given no files, transformers makes up a tokenizer that knows only its control tokens.
     if not isinstance(tokenizer, TokenizersBackend) or len(tokenizer) <= len(tokenizer.added_tokens_decoder):
         raise SetupError(f"{folder} has no tokenizer.json. Name a model that has one with --tokenizer-path.")
+    return tokenizer
+
+
+def with_chat_template(tokenizer: TokenizersBackend, chat_template: str | None) -> TokenizersBackend:
+    """None keeps the model's own."""
     if isinstance(named := tokenizer.chat_template, dict) and "default" not in named and chat_template is None:
         raise SetupError("The model has no default among its chat templates. Give one with --chat-template.")
     if chat_template is not None:
@@ -99,4 +113,4 @@ def load_tokenizer(folder: Path, chat_template: str | None = None) -> ModelToken
             tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
         except jinja2.TemplateError as error:
             raise SetupError(f"--chat-template does not work: {first_line(error)}. Correct it.") from None
-    return ModelTokenizer(tokenizer)
+    return tokenizer

@@ -2,14 +2,14 @@
 
 import re
 import secrets
-from typing import Annotated, Any, overload
+from typing import Annotated, Any, Literal, overload
 
 from msgspec import Meta, Raw, Struct
 
 from common import limits
 from common.errors import RequestError, excerpt
-from common.generation import Prompt, Request, Sampling
-from gateway.api.json_input import decode
+from common.generation import JsonFormat, Prompt, Request, Sampling
+from gateway.api.json_input import NULL, decode, json_object
 from gateway.api.openai.unsupported import Unsupported
 
 LARGEST_INTEGER = 2**31 - 1
@@ -19,11 +19,29 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
-_NULL = Raw(b"null")
-
 
 class StreamOptions(Struct):
     include_usage: bool | None = None
+
+
+class _JsonSchema(Struct):
+    name: str | None = None
+    description: str | None = None
+    schema: Raw = NULL
+    strict: bool | None = None
+
+
+class _ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _JsonSchema | None = None
+
+    def translate(self) -> JsonFormat | None:
+        if self.type != "json_schema":
+            return JsonFormat() if self.type == "json_object" else None
+        given, param = self.json_schema, "response_format.json_schema.schema"
+        if given is None or (schema := json_object(given.schema, param)) is None:
+            raise RequestError.invalid(param, f"`{param}` is required.", "missing_required_parameter")
+        return JsonFormat(schema, given.name, given.description, given.strict)
 
 
 class Options(Unsupported, kw_only=True):
@@ -41,10 +59,18 @@ class Options(Unsupported, kw_only=True):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: Raw = _NULL
+    logit_bias: Raw = NULL
     stop: str | Annotated[list[str], Meta(max_length=limits.STOP_STRINGS)] | None = None
-    stop_token_ids: Raw = _NULL
+    stop_token_ids: Raw = NULL
     ignore_eos: bool | None = None
+    response_format: _ResponseFormat | None = None
+    echo: bool | None = None
+    logprobs: bool | Number | None = None
+    top_logprobs: Number | None = None
+    return_tokens_as_token_ids: bool | None = None
+    tools: Raw = NULL
+    tool_choice: Raw = NULL
+    parallel_tool_calls: bool | None = None
 
     def request(self, request_id: str, prompts: list[Prompt], default_max_tokens: int | None) -> Request:
         self.refuse_unsupported()
@@ -56,8 +82,10 @@ class Options(Unsupported, kw_only=True):
     def _sampling(self, default_max_tokens: int | None) -> Sampling:
         seed = whole("seed", self.seed, -(2**63), 2**64 - 1)
         top_k = whole("top_k", self.top_k, -1)
-        older_length = whole("max_tokens", self.max_tokens, 1)
-        length = whole("max_completion_tokens", self.max_completion_tokens, 1) or older_length or default_max_tokens
+        shortest = 0 if self.echo else 1  # a prompt may be scored without a reply
+        lengths = [whole(name, getattr(self, name), shortest) for name in ("max_completion_tokens", "max_tokens")]
+        length = next((length for length in lengths if length is not None), default_max_tokens)
+        logprobs = self._alternatives()
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         stop_ids = _token_table("stop_token_ids", self.stop_token_ids, list[Number]) or []
         biases = _token_table("logit_bias", self.logit_bias, dict[str, Bias]) or {}
@@ -75,7 +103,21 @@ class Options(Unsupported, kw_only=True):
             stop=tuple(stop for stop in stops if stop),
             stop_token_ids=tuple(whole("stop_token_ids", id, 0, LARGEST_INTEGER) for id in stop_ids),
             ignore_eos=bool(self.ignore_eos),
+            json_format=self.response_format.translate() if self.response_format else None,
+            logprobs=logprobs,
+            logprob_ids=logprobs is not None and bool(self.return_tokens_as_token_ids),
+            echo=bool(self.echo),
         )
+
+    def _alternatives(self) -> int | None:
+        """Chat asks with `true` and `top_logprobs`, text with a number. 0 is not false: it scores the chosen token."""
+        top = whole("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
+        if self.logprobs is None or self.logprobs is False:
+            if top:
+                raise RequestError.invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
+            return None
+        count = 0 if self.logprobs is True else whole("logprobs", self.logprobs, 0, limits.TOP_LOGPROBS)
+        return count if top is None else top
 
 
 @overload

@@ -2,26 +2,33 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from typing import Any, ClassVar
 
 import msgspec
 
 from common.errors import Problem
-from common.generation import Finish
+from common.generation import Finish, ToolCallDelta
 from common.web import error_body
-from gateway.job import Job, Update
+from gateway.api.openai.logprobs import TextLogprobs, chat_logprobs
+from gateway.job import GenerationJob, Job, Update
 
 Json = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 
 
+def provenance(job: Job) -> Json:
+    workers = job.served_by
+    return {"worker": workers[-1].name, "backend": workers[-1].backend, "moves": len(workers) - 1}
+
+
 def _event(content: Json) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(content)
 
 
-def _choice(index: int, content: Json, finish: Finish | None = None) -> Json:
-    return {"index": index, **content, "logprobs": None, "finish_reason": finish.reason if finish else None}
+def _choice(index: int, content: Json, finish: Finish | None = None, logprobs: Json | None = None) -> Json:
+    return {"index": index, **content, "logprobs": logprobs, "finish_reason": finish.reason if finish else None}
 
 
 class OpenAIDialect(ABC):
@@ -32,26 +39,26 @@ class OpenAIDialect(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, job: Job, *, include_usage: bool) -> None:
+    def __init__(self, job: GenerationJob, *, include_usage: bool) -> None:
         self._job = job
         self._include_usage = include_usage
         request = job.request
+        self._is_scored = request.sampling.logprobs is not None
         self._envelope = {"id": f"{self.id_prefix}-{request.id}", "created": int(time.time()), "model": request.model}
 
     @abstractmethod
-    def _whole_content(self, text: str) -> Json: ...
+    def _whole_choice(self, update: Update) -> Json: ...
 
     @abstractmethod
     def _chunk_choices(self, update: Update) -> list[Json]:
         """One chunk is sent for each."""
 
-    def whole(self, updates: list[Update]) -> Json:
-        choices = [_choice(index, self._whole_content(text), end) for index, text, end in updates]
+    def whole(self) -> Json:
         return self._envelope | {
             "object": self.whole_object,
-            "choices": choices,
+            "choices": list(map(self._whole_choice, self._job.read())),
             "usage": self._usage(),
-            "muster": self._provenance(),
+            "muster": provenance(self._job),
         }
 
     def events(self, updates: list[Update]) -> bytes:
@@ -61,7 +68,7 @@ class OpenAIDialect(ABC):
             return b"".join(map(_event, chunks))
         if self._include_usage:
             chunks.append(head | {"choices": [], "usage": self._usage()})
-        chunks[-1]["muster"] = self._provenance()
+        chunks[-1]["muster"] = provenance(self._job)
         return b"".join(map(_event, chunks)) + _DONE
 
     def error_event(self, problem: Problem) -> bytes:
@@ -76,42 +83,70 @@ class OpenAIDialect(ABC):
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
 
-    def _provenance(self) -> Json:
-        workers = self._job.served_by
-        return {"worker": workers[-1].name, "backend": workers[-1].backend, "moves": len(workers) - 1}
-
 
 class ChatDialect(OpenAIDialect):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, job: Job, *, include_usage: bool) -> None:
+    def __init__(self, job: GenerationJob, *, include_usage: bool) -> None:
         super().__init__(job, include_usage=include_usage)
         self._introduced: set[int] = set()
 
-    def _whole_content(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def _whole_choice(self, update: Update) -> Json:
+        message: Json = {"role": "assistant", "content": update.text, "refusal": None} | _reasoning(update)
+        if calls := _tool_calls(update.tool_calls):
+            message |= {"content": update.text or None, "tool_calls": list(calls.values())}
+        logprobs = chat_logprobs(update.logprobs) if self._is_scored else None
+        return _choice(update.choice, {"message": message}, update.finish, logprobs)
 
     def _chunk_choices(self, update: Update) -> list[Json]:
-        index, text, finish = update
-        choices = []
+        index, choices = update.choice, []
         if index not in self._introduced:
             self._introduced.add(index)
             choices.append(_choice(index, {"delta": {"role": "assistant", "content": ""}}))
-        if text:
-            choices.append(_choice(index, {"delta": {"content": text}}))
-        if finish:
-            choices.append(_choice(index, {"delta": {}}, finish))
+        delta = _reasoning(update)
+        if update.text or update.logprobs:
+            delta["content"] = update.text
+        if update.tool_calls:
+            delta["tool_calls"] = [{"index": at} | call for at, call in _tool_calls(update.tool_calls).items()]
+        if delta:
+            logprobs = chat_logprobs(update.logprobs) if update.logprobs else None
+            choices.append(_choice(index, {"delta": delta}, logprobs=logprobs))
+        if update.finish:
+            choices.append(_choice(index, {"delta": {}}, update.finish))
         return choices
+
+
+def _reasoning(update: Update) -> Json:
+    """Under vLLM's name, and under that of SGLang and llama.cpp: clients read one or the other."""
+    return dict.fromkeys(("reasoning", "reasoning_content"), update.reasoning) if update.reasoning else {}
+
+
+def _tool_calls(pieces: list[ToolCallDelta]) -> dict[int, Json]:
+    by_call = defaultdict(list)
+    for piece in pieces:
+        by_call[piece.index].append(piece)
+    calls = {}
+    for index, own in by_call.items():
+        function = {"arguments": "".join(piece.arguments for piece in own)}
+        if name := "".join(piece.name or "" for piece in own):
+            function["name"] = name
+        calls[index] = ({"id": own[0].id, "type": "function"} if own[0].id else {}) | {"function": function}
+    return calls
 
 
 class CompletionDialect(OpenAIDialect):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _whole_content(self, text: str) -> Json:
-        return {"text": text}
+    def __init__(self, job: GenerationJob, *, include_usage: bool) -> None:
+        super().__init__(job, include_usage=include_usage)
+        self._logprobs: dict[int, TextLogprobs] = defaultdict(TextLogprobs)
+
+    def _whole_choice(self, update: Update) -> Json:
+        logprobs = self._logprobs[update.choice](update.logprobs) if self._is_scored else None
+        return _choice(update.choice, {"text": update.text}, update.finish, logprobs)
 
     def _chunk_choices(self, update: Update) -> list[Json]:
-        return [_choice(update.choice, {"text": update.text}, update.finish)]
+        return [self._whole_choice(update)]

@@ -1,14 +1,17 @@
 """The bodies of chat and text completions, translated to the internal request."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw
 
 from common import limits
-from common.errors import RequestError, excerpt
-from common.generation import Chat, Message, Prompt, Request, Text, Tokens, ToolCall
+from common.errors import RequestError
+from common.generation import Chat, Prompt, Request, Text, Tokens
+from gateway.api.images import ImageLink
 from gateway.api.json_input import count_containers, decode
+from gateway.api.openai.messages import ChatMessage
 from gateway.api.openai.options import LARGEST_INTEGER, Options, too_many_choices
+from gateway.api.openai.tools import read_tools
 
 TokenId = Annotated[int, Meta(ge=0, le=LARGEST_INTEGER)]
 Prompts = str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1)]
@@ -16,79 +19,41 @@ Prompts = str | Annotated[list[str | TokenId | list[TokenId]], Meta(min_length=1
 _DEFAULT_COMPLETION_TOKENS = 16  # as at OpenAI
 
 
-class _Part(Struct, gc=False):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class _Function(Struct, gc=False):
-    name: str
-    arguments: str
-
-
-class _ToolCall(Struct, gc=False):
-    id: str
-    function: _Function
-
-
-class _Message(Struct, gc=False):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[_Part] | None = None
-    name: str | None = None
-    tool_calls: list[_ToolCall] | None = None
-    tool_call_id: str | None = None
-    refusal: str | None = None
-    function_call: _Function | None = None  # the older spelling of one tool call
-
-    def translate(self, index: int) -> Message:
-        if self.content is None and self.role != "assistant":
-            param = f"messages[{index}].content"
-            raise RequestError.invalid(param, f"`{param}` is required for the role {self.role}.")
-        content = self.content or self.refusal or ""
-        if isinstance(content, list):
-            content = "\n".join(_text_of(part, index, place) for place, part in enumerate(content))
-        calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ())
-        if self.function_call:
-            calls += (ToolCall(f"call{index:05}", self.function_call.name, self.function_call.arguments),)
-        return Message(self.role, content, self.name, calls, self.tool_call_id)
-
-
-def _text_of(part: _Part, message: int, place: int) -> str:
-    param = f"messages[{message}].content[{place}]"
-    if part.type not in ("text", "refusal"):
-        raise RequestError.unsupported(param, f"content of type {excerpt(part.type)} (`{param}`)")
-    if (text := part.text if part.type == "text" else part.refusal) is None:
-        raise RequestError.invalid(f"{param}.{part.type}", f"`{param}.{part.type}` is required.")
-    return text
-
-
 class ChatBody(Options, kw_only=True):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
+    messages: Annotated[list[ChatMessage], Meta(min_length=1)]
 
-    def translate(self, request_id: str) -> Request:
-        chat = Chat([message.translate(index) for index, message in enumerate(self.messages)])
-        return self.request(request_id, [chat], default_max_tokens=None)
+    def translate(self, request_id: str, links: list[ImageLink]) -> Request:
+        """The images are left out, and added to `links`."""
+        if self.echo:
+            raise RequestError.unsupported("echo", "`echo` in a chat")
+        messages = [message.translate(index, links) for index, message in enumerate(self.messages)]
+        tools = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        return self.request(request_id, [Chat(messages, tools)], default_max_tokens=None)
 
 
 class CompletionBody(Options, kw_only=True):
     prompt: Raw
 
-    def translate(self, request_id: str) -> Request:
-        return self.request(request_id, self._prompts(), _DEFAULT_COMPLETION_TOKENS)
-
-    def _prompts(self) -> list[Prompt]:
+    def translate(self, request_id: str, links: list[ImageLink]) -> Request:
+        if read_tools(self.tools, self.tool_choice, None):
+            raise RequestError.unsupported("tools", "`tools` in a text completion")
         if count_containers(bytes(self.prompt)) > limits.SEQUENCES + 1:
             raise too_many_choices()
-        given = decode(self.prompt, Prompts, "prompt")
-        if isinstance(given, str):
-            return [Text(given)]
-        if all(isinstance(item, int) for item in given):
-            return [Tokens(given)]
-        prompts: list[Prompt] = []
-        for item in given[: limits.SEQUENCES + 1]:  # one too many is enough to be refused
-            if isinstance(item, int):
-                message = "`prompt` must be a string, a list of token ids, or a list of either; it mixes them."
-                raise RequestError.invalid("prompt", message)
-            prompts.append(Text(item) if isinstance(item, str) else Tokens(item))
-        return prompts
+        prompts: list[Prompt] = [*read_prompts(self.prompt, "prompt")]
+        return self.request(request_id, prompts, _DEFAULT_COMPLETION_TOKENS)
+
+
+def read_prompts(raw: Raw, field: str) -> list[Text | Tokens]:
+    """A string, token ids, or a list of either. Of too long a list, enough is returned for it to be refused."""
+    given = decode(raw, Prompts, field)
+    if isinstance(given, str):
+        return [Text(given)]
+    if all(isinstance(item, int) for item in given):
+        return [Tokens(given)]
+    prompts: list[Text | Tokens] = []
+    for item in given[: limits.SEQUENCES + 1]:
+        if isinstance(item, int):
+            message = f"`{field}` must be a string, a list of token ids, or a list of either; it mixes them."
+            raise RequestError.invalid(field, message)
+        prompts.append(Text(item) if isinstance(item, str) else Tokens(item))
+    return prompts

@@ -1,25 +1,37 @@
 from fastapi import APIRouter, Request, Response
 
 from common.web import json_response
+from gateway.admission import unknown_model
 from gateway.api.body import parse_body
+from gateway.api.images import ImageLink, ImageSource
+from gateway.api.openai.encoding import EmbeddingBody, RerankBody
 from gateway.api.openai.replies import ChatDialect, CompletionDialect, Json, OpenAIDialect
 from gateway.api.openai.requests import ChatBody, CompletionBody
-from gateway.api.reply import Reply
+from gateway.api.reply import StreamedReply, WholeReply
 from gateway.dispatcher import Dispatcher
 from gateway.fleet import Model
-from gateway.job import Job
+from gateway.job import EncodingJob, GenerationJob
 
 
-def openai_routes(dispatcher: Dispatcher) -> APIRouter:
+def openai_routes(dispatcher: Dispatcher, images: ImageSource) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
-    async def generate(http: Request, shape: type[ChatBody | CompletionBody], dialect: type[OpenAIDialect]) -> Reply:
+    async def generate(http: Request, shape: type[ChatBody | CompletionBody], kind: type[OpenAIDialect]) -> Response:
+        links: list[ImageLink] = []
+        (body, request), size = await parse_body(
+            http, shape, lambda body: (body, body.translate(http.state.request_id, links))
+        )
+        request, image_bytes = await images.attach(request, links) if links else (request, 0)
+        job = GenerationJob(request, max(size, image_bytes))
+        dialect = kind(job, include_usage=bool(body.stream_options and body.stream_options.include_usage))
+        return StreamedReply(dispatcher, job, dialect) if body.stream else WholeReply(dispatcher, job, dialect.whole)
+
+    async def encode(http: Request, shape: type[EmbeddingBody | RerankBody]) -> Response:
         (body, request), size = await parse_body(
             http, shape, lambda body: (body, body.translate(http.state.request_id))
         )
-        job = Job(request, size)
-        include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return Reply(dispatcher, job, dialect(job, include_usage=include_usage), stream=bool(body.stream))
+        job = EncodingJob(request, size)
+        return WholeReply(dispatcher, job, lambda: body.reply(job))
 
     @router.post("/chat/completions")
     async def chat_completions(http: Request) -> Response:
@@ -29,6 +41,14 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     async def completions(http: Request) -> Response:
         return await generate(http, CompletionBody, CompletionDialect)
 
+    @router.post("/embeddings")
+    async def embeddings(http: Request) -> Response:
+        return await encode(http, EmbeddingBody)
+
+    @router.post("/rerank")
+    async def rerank(http: Request) -> Response:
+        return await encode(http, RerankBody)
+
     @router.get("/models")
     async def list_models() -> Response:
         return json_response({"object": "list", "data": list(map(_describe, dispatcher.fleet.models.values()))})
@@ -36,7 +56,7 @@ def openai_routes(dispatcher: Dispatcher) -> APIRouter:
     @router.get("/models/{name:path}")
     async def retrieve_model(name: str) -> Response:
         if name not in dispatcher.fleet.models:
-            raise dispatcher.unknown_model(name)
+            raise unknown_model(dispatcher.fleet, name)
         return json_response(_describe(dispatcher.fleet.models[name]))
 
     return router

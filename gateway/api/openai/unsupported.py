@@ -17,7 +17,6 @@ _HARMLESS: dict[str, list[Any]] = {
     "chat_template": [],
     "chat_template_kwargs": [{}],
     "continue_final_message": [False],
-    "echo": [False],
     "function_call": ["none", "auto"],
     "functions": [[]],
     "guided_choice": [],
@@ -26,19 +25,14 @@ _HARMLESS: dict[str, list[Any]] = {
     "guided_regex": [],
     "include_stop_str_in_output": [False],
     "length_penalty": [1, 1.0],
-    "logprobs": [False],
     "min_tokens": [0],
     "modalities": [["text"]],
     "prompt_embeds": [],
     "prompt_logprobs": [],
     "reasoning_effort": ["none"],
-    "response_format": [{"type": "text"}],
     "skip_special_tokens": [True],
     "structured_outputs": [{}],
     "suffix": [""],
-    "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "top_logprobs": [0],
     "truncate_prompt_tokens": [],
     "use_beam_search": [False],
     "verbosity": ["medium"],
@@ -48,7 +42,7 @@ _LONGEST_HARMLESS_BYTES = 256
 
 if TYPE_CHECKING:
     _Fields = msgspec.Struct
-else:  # left as raw JSON, so that megabytes of tools cost nothing to refuse
+else:  # left as raw JSON, so that megabytes of them cost nothing to refuse
     _Fields = msgspec.defstruct("_Fields", [(name, msgspec.Raw, None) for name in _HARMLESS], kw_only=True)
 
 
@@ -66,5 +60,4 @@ def _is_among(raw: msgspec.Raw, values: list[Any]) -> bool:
         given = msgspec.json.decode(raw)
     except ValueError:  # a number out of range, or bad UTF-8
         return False
-    # 0 is not false: `logprobs: 0` asks for the chosen token's.
     return any(given == value and type(given) is type(value) for value in values)

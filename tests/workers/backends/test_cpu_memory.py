@@ -21,7 +21,7 @@ def capacity(folder, monkeypatch, free, context_length=10**6, **settings):
     monkeypatch.setattr("workers.machine.available_memory", lambda: free)
     checkpoint = open_checkpoint(str(folder))
     config = read_decoder_config(checkpoint.config)
-    tokens = load_runner(checkpoint, config, context_length, worker_settings(**settings)).cache.capacity
+    tokens = load_runner(checkpoint, config, context_length, worker_settings(**settings))[0].cache.capacity
     return tokens, tokens * cache_bytes_per_token(config)
 
 

@@ -107,8 +107,7 @@ def test_biases_and_penalties(logits, options, token):
 
 
 def test_logprobs_are_the_models_own():
-    sequence = new_sequence([0], 1, logit_bias={0: 100})
-    sequence.top_logprobs = 2
+    sequence = new_sequence([0], 1, logit_bias={0: 100}, logprobs=2)
     (logprobs,) = sample(np.log([0.1, 0.6, 0.3], dtype=np.float32), sequence).logprobs
     assert logprobs.chosen == pytest.approx(math.log(0.1))
     assert logprobs.top == [(1, pytest.approx(math.log(0.6))), (2, pytest.approx(math.log(0.3)))]

@@ -1,6 +1,8 @@
 """Turns the scheduler's batches into steps of the decoder, and logits into tokens."""
 
 from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from workers.backends.cpu.kernels.jit import compilation_lock
 from workers.backends.cpu.kernels.simd import Floats
 from workers.backends.cpu.kernels.team import Team
 from workers.backends.cpu.kernels.tiles import ATTENTION_ROWS
-from workers.backends.sampling import sample
+from workers.backends.sampling import sample, score_prompt
 from workers.engine.paged_cache import PagedCache
 from workers.engine.runner import Batch, Chunk, Sampled
 from workers.engine.sequence import Sequence
@@ -54,8 +56,12 @@ class CpuRunner:
 
     def collect(self, handle: tuple[Batch, Floats]) -> list[Sampled]:
         batch, logits = handle
-        rows = iter(logits)
-        return [sample(next(rows), chunk.sequence) if chunk.samples else Sampled() for chunk in batch]
+        rows, results = iter(logits), []
+        for chunk in batch:
+            scores = score_prompt(islice(rows, len(chunk.scored)), chunk.sequence, chunk.scored)
+            result = sample(next(rows), chunk.sequence) if chunk.samples else Sampled()
+            results.append(replace(result, prompt_logprobs=scores) if scores else result)
+        return results
 
     def _step(self, batch: Batch) -> Step:
         group = self._config.heads // self._config.kv_heads
@@ -75,6 +81,7 @@ class CpuRunner:
             for row in range(first_row, end_row, ATTENTION_ROWS):
                 tiles.append((row, min(ATTENTION_ROWS, end_row - row), len(tables)))
             tables += blocks
+            sampled += (len(token_ids) - stop + at for at in chunk.scored)
             if chunk.samples:
                 sampled.append(len(token_ids) - 1)
 

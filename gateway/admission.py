@@ -1,0 +1,59 @@
+"""Why no worker will ever take a request, in words that its caller can act on."""
+
+from common.errors import Problem, RequestError, excerpt
+from gateway.fleet import Fleet
+from gateway.job import Job
+
+_ROUTES = {
+    "chat": "/v1/chat/completions",
+    "completions": "/v1/completions",
+    "embeddings": "/v1/embeddings",
+    "rerank": "/v1/rerank",
+}
+
+
+def unknown_model(fleet: Fleet, model: str) -> RequestError:
+    offered = ", ".join(fleet.models)
+    remedy = f"Use one of: {offered}." if offered else "None is served yet: start one with launch-worker."
+    return RequestError(Problem(404, "model_not_found", f"There is no model {excerpt(model)}. {remedy}", "model"))
+
+
+def refusal(fleet: Fleet, job: Job) -> Problem | None:
+    """None if the job may wait: for a worker that can serve it, which marks it as servable, or one still loading."""
+    statuses = [worker.status for worker in fleet.workers_of(job.request.model) if job.may_use(worker.status.name)]
+    declared = [(status, status.capabilities.features) for status in statuses if status.capabilities]
+    able = [status for status, features in declared if job.needs.keys() <= features]
+    job.is_servable = any(status.state != "lost" for status in able)
+    if job.is_servable or len(declared) < len(statuses):
+        return None
+    if declared and not able:
+        return _unsupported(job, [features for _, features in declared])
+    model = excerpt(job.request.model)
+    who = f"Every worker of {model}" if job.pinned_to is None else f"The worker {excerpt(job.pinned_to)} of {model}"
+    return Problem(503, "no_worker", f"{who} is away. Try again shortly, or start one with launch-worker.")
+
+
+def _unsupported(job: Job, declared: list[frozenset[str]]) -> Problem:
+    offered = frozenset().union(*declared)
+    if missing := next((feature for feature in job.needs if feature not in offered), None):
+        what, remedy = _named(missing, job.needs[missing]), _remedy(missing, offered)
+    else:
+        apart = [feature for feature in job.needs if not all(feature in features for features in declared)]
+        what = " and ".join(_named(feature, job.needs[feature]) for feature in apart) + " together"
+        missing, remedy = apart[-1], "Send the request without one of them."
+    message = f"No worker of {excerpt(job.request.model)} supports {what}. {remedy}"
+    return Problem(400, "unsupported_parameter", message, job.needs[missing])
+
+
+def _named(feature: str, field: str) -> str:
+    if feature == field:
+        return f"`{field}`"
+    return feature if feature in _ROUTES else f"{feature.replace('_', ' ')} (in `{field}`)"
+
+
+def _remedy(missing: str, offered: frozenset[str]) -> str:
+    if missing == "chat" and "completions" in offered:
+        return "The model has no chat template: use /v1/completions, or start its worker with --chat-template."
+    if missing in _ROUTES:
+        return f"It serves {' and '.join(_ROUTES[name] for name in _ROUTES if name in offered) or 'no route'}."
+    return "Send the request without that, or add a worker that does."

@@ -1,0 +1,52 @@
+"""What the commands and `Runtime` share as callers of a running cluster."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import httpx
+import msgspec
+
+from common.addresses import base_url
+from common.errors import Problem, RequestError, SetupError, first_line
+from common.secrets import ADMIN_KEY
+from muster.credentials import checked_secret, secret_store
+from muster.flags import ClientFlags, comma_list
+
+Json = dict[str, Any]
+
+NO_READ_TIMEOUT = httpx.Timeout(None, connect=5)  # a long prompt on a slow machine takes minutes
+
+
+def json_of(response: httpx.Response) -> Json:
+    """Raises the `RequestError` that it holds."""
+    try:
+        return unless_error(msgspec.json.decode(response.content, type=Json), response.status_code)
+    except (msgspec.DecodeError, KeyError, TypeError):
+        message = f"{response.url} answered {response.status_code}, and not as Muster does. Check the address."
+        raise RequestError(Problem(502, "not_muster", message)) from None
+
+
+def unless_error(body: Json, status: int) -> Json:
+    if status == 200 and "error" not in body:
+        return body
+    error = body["error"]
+    raise RequestError(Problem(500 if status == 200 else status, error["code"], error["message"], error["param"]))
+
+
+@asynccontextmanager
+async def admin_client(flags: ClientFlags) -> AsyncIterator[httpx.AsyncClient]:
+    """Trouble that the block lets through becomes a `SetupError`."""
+    url = base_url(next(iter(comma_list(flags.controller_address)), ""))
+    if not (key := checked_secret("--admin-key", flags.admin_key) or secret_store(flags).find(ADMIN_KEY)):
+        raise SetupError("This needs the controller's admin key. Pass --admin-key, or run it on that machine.")
+    # A transport of our own takes no proxy from the environment.
+    options: Json = {"timeout": NO_READ_TIMEOUT, "transport": httpx.AsyncHTTPTransport()}
+    try:
+        async with httpx.AsyncClient(base_url=url, headers={"authorization": f"Bearer {key}"}, **options) as http:
+            yield http
+    except httpx.HTTPError as error:
+        message = f"Cannot reach the controller at {url} ({first_line(error)}). Correct --controller-address."
+        raise SetupError(message) from None
+    except RequestError as error:
+        raise SetupError(str(error)) from None

@@ -1,0 +1,1 @@
+"""`muster verify`: proof that unlike workers of one model agree."""

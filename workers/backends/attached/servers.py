@@ -1,0 +1,71 @@
+"""Which kind of server an upstream is, and so what it honours. Most ignore a field that they do not know."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from common.errors import RequestError
+from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
+from workers.backends.attached.upstream import Upstream
+
+_PENALTIES = {"presence_penalty", "frequency_penalty"}
+_BASIC = PLAIN_TEXT | {"tools", "images"}
+_OPENAI = _BASIC | _PENALTIES | {"grammars", "logprobs", "logit_bias", "embeddings", "dimensions", "token_ids"}
+_VLLM = _OPENAI | SAMPLING_OPTIONS | {"logprob_ids", "echo", "rerank", "truncation"}
+_SGLANG = _OPENAI | SAMPLING_OPTIONS | {"rerank"}
+_LLAMA_CPP = (_OPENAI | SAMPLING_OPTIONS | {"rerank"}) - {"stop_token_ids", "dimensions"}
+_OLLAMA = _OPENAI - {"logit_bias", "token_ids"}
+
+
+class _Meta(Struct):
+    n_ctx: int | None = None
+
+
+class ListedModel(Struct):
+    id: str
+    owned_by: str | None = None
+    max_model_len: int | None = None
+    context_length: int | None = None
+    meta: _Meta | None = None
+
+    @property
+    def context(self) -> int | None:
+        return self.max_model_len or self.context_length or (self.meta.n_ctx if self.meta else None)
+
+
+class Listing(Struct):
+    data: list[ListedModel] | None  # Ollama's is null when it has none
+
+
+@dataclass(frozen=True)
+class Server:
+    name: str
+    features: frozenset[str]
+    context_length: int | None = None  # where it is not in the listing
+    repetition_field: str = "repetition_penalty"
+
+
+async def identify(upstream: Upstream, models: list[ListedModel]) -> Server:
+    match models[0].owned_by:
+        case "vllm":
+            return Server("vLLM", _VLLM)
+        case "sglang":
+            return Server("SGLang", _SGLANG)
+        case "llamacpp":
+            about = await upstream.call("/props", dict[str, Any])  # unlike its listing, this checks the key
+            lacks = set() if about.get("modalities", {}).get("vision") else {"images"}
+            context_length = about.get("default_generation_settings", {}).get("n_ctx")
+            return Server("llama.cpp", _LLAMA_CPP - lacks, context_length, repetition_field="repeat_penalty")
+    if "version" in await _optional(upstream, "/api/version"):
+        return Server("Ollama", _OLLAMA)
+    if "/load_model" in (await _optional(upstream, "/openapi.json")).get("paths", ()):
+        return Server("transformers serve", _BASIC | {"logit_bias"})
+    return Server("a server of OpenAI's API", _OPENAI)
+
+
+async def _optional(upstream: Upstream, path: str) -> dict[str, Any]:
+    with contextlib.suppress(RequestError):
+        return await upstream.call(path, dict[str, Any])
+    return {}

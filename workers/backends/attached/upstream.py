@@ -1,0 +1,84 @@
+"""Talking to a server of OpenAI's API over HTTP."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+
+from common.errors import Problem, RequestError, first_line
+from workers.backends.attached.failures import problem_of
+
+Shape = TypeVar("Shape")
+
+_CONNECT_SECONDS = 5
+
+
+class UpstreamLostError(Exception):
+    """The connection failed, or closed before the answer was complete."""
+
+
+class Upstream:
+    def __init__(self, url: str, key: str | None) -> None:
+        """`url` is the one under which the server has its /v1."""
+        self.url = url
+        self.heard = 0  # grows with every sign of life
+        self._http = httpx.AsyncClient(
+            base_url=url,
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            # A transport of our own has no limit on connections, and takes no proxy from the environment. It keeps
+            # no idle one either: a server that closed it just then would look lost.
+            transport=httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)),
+            timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),  # a long prompt is long silent
+        )
+
+    async def call(self, path: str, shape: type[Shape], body: object = None) -> Shape:
+        """A POST of `body`, or without one a GET."""
+        async with self._open(path, body) as response:
+            return decode(await response.aread(), shape)
+
+    @asynccontextmanager
+    async def stream(self, path: str, body: object) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The data of each event. Leaving the block closes the connection, which is how a server is told to stop."""
+        async with self._open(path, body) as response:
+            if "json" in response.headers.get("content-type", ""):
+                raise unreadable("it was asked to stream, and did not")
+            yield self._events(response)
+
+    @asynccontextmanager
+    async def _open(self, path: str, body: object) -> AsyncIterator[httpx.Response]:
+        post: dict[str, Any] = {"content": msgspec.json.encode(body), "headers": {"content-type": "application/json"}}
+        try:
+            async with self._http.stream("POST", path, **post) if body else self._http.stream("GET", path) as response:
+                if response.status_code != 200:
+                    raise RequestError(problem_of(response.status_code, await response.aread()))
+                yield response
+                self.heard += 1
+        except httpx.HTTPError as error:
+            raise UpstreamLostError(first_line(error)) from None
+
+    async def _events(self, response: httpx.Response) -> AsyncIterator[bytes]:
+        # Not httpx's own lines, which also end at the likes of U+2028 inside a reply's text.
+        pending = b""
+        async for piece in response.aiter_bytes():
+            self.heard += 1
+            *lines, pending = (pending + piece).split(b"\n")
+            for line in lines:
+                field, _, data = line.partition(b":")
+                if field == b"data" and data.strip():
+                    yield data.strip()
+                elif field == b"error":  # llama.cpp's older way
+                    raise RequestError(problem_of(None, data))
+
+
+def decode(json: bytes, shape: type[Shape]) -> Shape:
+    try:
+        return msgspec.json.decode(json, type=shape)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise unreadable(first_line(error)) from None
+
+
+def unreadable(cause: str) -> RequestError:
+    message = f"The attached server's answer is not as OpenAI's API has it: {cause}. Check --upstream."
+    return RequestError(Problem(502, "upstream_error", message))

@@ -1,0 +1,113 @@
+"""Which worker runs a model: the one that `--backend` names, or the fastest that fits the machine and the model."""
+
+import logging
+import pkgutil
+import sys
+from collections.abc import Callable
+
+from common.errors import SetupError, first_line
+from workers.backends.encoder.recipe import is_encoder
+from workers.backends.mlx.worker import check_model as check_mlx_model
+from workers.backends.mlx.worker import is_apple_silicon
+from workers.base import BaseModelWorker
+from workers.models.checkpoint import Checkpoint
+from workers.settings import WorkerSettings
+from workers.sources import open_model
+
+logger = logging.getLogger(__name__)
+
+# Imported by name, so that a worker needs only its own backend's libraries.
+_WORKERS = {
+    "cpu": "workers.backends.cpu.worker:CpuWorker",
+    "mlx": "workers.backends.mlx.worker:MlxWorker",
+    "transformers": "workers.backends.transformers.worker:TransformersWorker",
+    "encoder": "workers.backends.encoder.worker:EncoderWorker",
+    "openai": "workers.backends.attached.worker:AttachedWorker",
+    "vllm": "workers.backends.attached.vllm:VllmWorker",
+    "neuron": "workers.backends.attached.vllm:NeuronWorker",
+}
+_ATTACHED = ("openai", "vllm", "neuron")
+_FOR_VLLM = ("awq", "gptq", "fp8", "compressed-tensors")
+
+
+def create_worker(settings: WorkerSettings) -> BaseModelWorker:
+    if ":" in settings.backend:
+        return _users_class(settings)(settings)
+    backend, reason, checkpoint = settings.backend, "as asked", None
+    if backend not in _ATTACHED:
+        checkpoint = open_model(settings)
+        if backend == "auto":
+            backend, reason = choose_backend(checkpoint, settings)
+    logger.info("Starting %s on the %s backend, %s.", settings.subject, backend, reason)
+    if checkpoint is None or backend in _ATTACHED:
+        return _worker_class(backend)(settings)
+    return _worker_class(_own_kind(backend, checkpoint, settings))(settings, checkpoint)
+
+
+def choose_backend(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[str, str]:
+    """The backend, and why."""
+    config = checkpoint.config
+    if is_encoder(checkpoint):
+        return "transformers", "which runs embedding and reranking models"
+    if "quantization" in config:
+        return "mlx", "for which the checkpoint is quantised"
+    if "vision_config" in config:
+        return "transformers", "which gives a model its images"
+    if is_apple_silicon():
+        try:
+            check_mlx_model(config, trust_remote_code=settings.trust_remote_code)
+        except SetupError as error:
+            logger.warning("%s", error)
+        else:
+            return "mlx", "the fastest on Apple silicon"
+    if has_nvidia_gpu():
+        from workers.backends.attached.vllm import find_vllm
+
+        if (method := (config.get("quantization_config") or {}).get("quant_method")) in _FOR_VLLM and find_vllm():
+            return "vllm", f"which has GPU kernels for {method}"
+        return "transformers", "which uses this machine's GPU"
+
+    from workers.models.config import read_decoder_config
+
+    try:
+        read_decoder_config(config, warns=False)
+    except SetupError as error:
+        return "transformers", f"since the faster cpu backend refuses it ({str(error).partition('. ')[0]})"
+    return "cpu", "the fastest without a GPU"
+
+
+def has_nvidia_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def _worker_class(kind: str) -> Callable[..., BaseModelWorker]:
+    found: Callable[..., BaseModelWorker] = pkgutil.resolve_name(_WORKERS[kind])
+    return found
+
+
+def _own_kind(backend: str, checkpoint: Checkpoint, settings: WorkerSettings) -> str:
+    if settings.tensor_parallel_size > 1:
+        raise SetupError(f"The {backend} backend has no tensor parallelism. Use --backend vllm, or leave the flag out.")
+    if not is_encoder(checkpoint):
+        return backend
+    if backend != "transformers":
+        raise SetupError(f"{checkpoint.name} is an embedding or reranking model. Use --backend transformers.")
+    return "encoder"
+
+
+def _users_class(settings: WorkerSettings) -> type[BaseModelWorker]:
+    sys.path += settings.import_paths  # last, so that nothing there stands in for a package of ours
+    try:
+        found = pkgutil.resolve_name(settings.backend)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise SetupError(
+            f"Cannot load --backend {settings.backend}: {first_line(error)}. Give package.module:Class, "
+            "installed or in the working folder."
+        ) from None
+    if not isinstance(found, type) or not issubclass(found, BaseModelWorker):
+        raise SetupError(f"--backend {settings.backend} is not a subclass of muster.BaseModelWorker. Make it one.")
+    if missing := sorted(found.__abstractmethods__):
+        raise SetupError(f"--backend {settings.backend} lacks the method `{missing[0]}`. Add it.")
+    return found

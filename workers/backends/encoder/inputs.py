@@ -1,0 +1,88 @@
+"""Texts, ids and pairs, as the ids that an encoder takes. Too long an input is cut only if its request says so."""
+
+from typing import NamedTuple
+
+from tokenizers import Encoding, Tokenizer
+
+from common.encoding import Truncation
+from common.errors import Problem, RequestError
+from common.generation import Text, Tokens
+from workers.backends.encoder.recipe import Recipe
+
+_FIRST_CUT = 64  # characters for each token that can be used; no ordinary text needs more
+
+
+class Input(NamedTuple):
+    ids: list[int]
+    type_ids: list[int]  # which text of a pair each token belongs to
+
+
+class InputTokenizer:
+    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, vocab_size: int, context_length: int) -> None:
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        self._recipe = recipe
+        self._vocab_size = vocab_size
+        self._context_length = context_length
+
+    def single(self, item: Text | Tokens, index: int, truncation: Truncation | None) -> Input:
+        """Ids are taken as they are, with no control token added."""
+        if isinstance(item, Text):
+            return self._of_texts([self._recipe.prompt + item.text], "input", index, truncation)
+        if (highest := max(item.ids)) >= self._vocab_size:
+            raise RequestError.unknown_token("input", highest, self._vocab_size)
+        most = self._most(truncation)
+        if len(item.ids) > most and truncation is None:
+            raise self._too_long("input", index, len(item.ids), exact=True)
+        ids = item.ids[-most:] if truncation and truncation.keeps_end else item.ids[:most]
+        return Input(ids, [0] * len(ids))
+
+    def pair(self, query: str, document: str, index: int, truncation: Truncation | None) -> Input:
+        return self._of_texts([self._recipe.prompt + query, document], "documents", index, truncation)
+
+    def _of_texts(self, texts: list[str], param: str, index: int, truncation: Truncation | None) -> Input:
+        keeps_end, most = bool(truncation and truncation.keeps_end), self._most(truncation)
+        added = self._tokenizer.num_special_tokens_to_add(is_pair=len(texts) == 2)
+        parts, are_whole = zip(*(self._enough_of(text, keeps_end) for text in texts), strict=True)
+        if (tokens := sum(map(len, parts)) + added) > most:
+            if truncation is None:
+                raise self._too_long(param, index, tokens, exact=all(are_whole))
+            if most - added < len(parts):
+                message = f"`truncate_prompt_tokens` must be at least {added + len(parts)} for this model."
+                raise RequestError.invalid("truncate_prompt_tokens", message)
+            _cut_longest_first(parts, most - added, "left" if keeps_end else "right")
+        encoding = self._tokenizer.post_process(*parts)
+        if not encoding.ids:
+            raise RequestError.invalid(param, f"Item {index} of `{param}` has no tokens. Leave it out.")
+        return Input(encoding.ids, encoding.type_ids)
+
+    def _enough_of(self, text: str, keeps_end: bool) -> tuple[Encoding, bool]:
+        """Its tokens, and whether they are all: megabytes at once would take gigabytes, only to be cut or refused."""
+        characters = _FIRST_CUT * self._context_length
+        while True:
+            piece = text[-characters:] if keeps_end else text[:characters]
+            piece = piece.lower() if self._recipe.lower_case else piece
+            # The batch call is the one that lets other threads run meanwhile.
+            (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
+            if characters >= len(text) or len(encoding) > 2 * self._context_length:
+                return encoding, characters >= len(text)
+            characters *= 4
+
+    def _most(self, truncation: Truncation | None) -> int:
+        return min(self._context_length, (truncation and truncation.tokens) or self._context_length)
+
+    def _too_long(self, param: str, index: int, tokens: int, *, exact: bool) -> RequestError:
+        message = (
+            f"This model's maximum context length is {self._context_length} tokens, and item {index} of `{param}` "
+            f"{'with the query ' if param == 'documents' else ''}has {'' if exact else 'at least '}{tokens}. "
+            "Shorten it, or have it cut with `truncate_prompt_tokens: -1`."
+        )
+        # Unlike a prompt, it needs no room for a reply.
+        return RequestError(Problem(400, "context_length_exceeded", message, param, tokens - 1))
+
+
+def _cut_longest_first(parts: tuple[Encoding, ...], room: int, side: str) -> None:
+    for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
+        part.truncate(min(len(part), room // left), direction=side)
+        room -= len(part)

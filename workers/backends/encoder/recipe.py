@@ -1,0 +1,79 @@
+"""What a sentence-transformers checkpoint, or a cross-encoder, says to do before and after its transformer."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from common.errors import SetupError
+from workers.models.checkpoint import Checkpoint
+
+# In the order in which their results are joined, each with its older spelling.
+POOLING_MODES = {
+    "cls": "pooling_mode_cls_token",
+    "max": "pooling_mode_max_tokens",
+    "mean": "pooling_mode_mean_tokens",
+    "mean_sqrt_len_tokens": "pooling_mode_mean_sqrt_len_tokens",
+    "weightedmean": "pooling_mode_weightedmean_tokens",
+    "lasttoken": "pooling_mode_lasttoken",
+}
+_AFTER_POOLING = ("Dense", "Dropout", "Normalize")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    pooling: tuple[str, ...] = ()  # none for a cross-encoder
+    steps: list[tuple[str, str]] = field(default_factory=list)  # after pooling: each one's kind and folder
+    max_tokens: int | None = None
+    lower_case: bool = False
+    prompt: str = ""  # before every text
+
+
+def is_encoder(checkpoint: Checkpoint) -> bool:
+    return "modules.json" in checkpoint or _classifies(checkpoint)
+
+
+def read_recipe(checkpoint: Checkpoint) -> Recipe:
+    options = checkpoint.options("sentence_bert_config.json")
+    about = checkpoint.options("config_sentence_transformers.json")
+    prompt = (about.get("prompts") or {}).get(about.get("default_prompt_name")) or ""
+    text: dict[str, Any] = {
+        "max_tokens": options.get("max_seq_length"),
+        "lower_case": bool(options.get("do_lower_case")),
+    }
+    modules = _modules(checkpoint) if "modules.json" in checkpoint else [("Transformer", "")]
+    kinds = [kind for kind, _ in modules]
+    if kinds == ["Transformer"] and _classifies(checkpoint):
+        return Recipe(prompt=prompt, **text)
+    if kinds[:2] != ["Transformer", "Pooling"] or modules[0][1] or not set(kinds[2:]) <= set(_AFTER_POOLING):
+        raise SetupError(
+            f"{checkpoint.name} chains the modules {', '.join(kinds)}. Choose a model that is a Transformer at the "
+            f"top of its folder and Pooling, followed by any of {', '.join(_AFTER_POOLING)}."
+        )
+    checkpoint.file(pooling_file := f"{modules[1][1]}/config.json")
+    pooling = checkpoint.options(pooling_file)
+    if prompt and not pooling.get("include_prompt", True):
+        raise SetupError(f"{checkpoint.name} pools without its default prompt, which is not implemented. Try vLLM.")
+    return Recipe(_pooling_modes(pooling), modules[2:], prompt=prompt, **text)
+
+
+def _classifies(checkpoint: Checkpoint) -> bool:
+    return str(checkpoint.config.get("architectures")).endswith("ForSequenceClassification']")
+
+
+def _modules(checkpoint: Checkpoint) -> list[tuple[str, str]]:
+    try:
+        # A module of the checkpoint's own keeps its whole name, and so is refused.
+        return [
+            (name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name, str(module["path"]))
+            for module in checkpoint.read_json("modules.json")
+            for name in [str(module["type"])]
+        ]
+    except (KeyError, TypeError):
+        raise SetupError(f"The modules.json of {checkpoint.name} is not valid. Download the model again.") from None
+
+
+def _pooling_modes(options: dict[str, Any]) -> tuple[str, ...]:
+    named = options.get("pooling_mode") or [mode for mode, flag in POOLING_MODES.items() if options.get(flag)]
+    modes = (named,) if isinstance(named, str) else tuple(named) or ("mean",)
+    if unknown := [mode for mode in modes if mode not in POOLING_MODES]:
+        raise SetupError(f"The pooling mode {unknown[0]!r} is not implemented. Use one of {', '.join(POOLING_MODES)}.")
+    return modes

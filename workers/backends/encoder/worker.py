@@ -1,0 +1,112 @@
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
+from common.errors import Problem, RequestError, SetupError
+from common.status import Activity, Capabilities
+from workers import machine
+from workers.backends.encoder.batcher import Batcher
+from workers.backends.encoder.inputs import Input, InputTokenizer
+from workers.backends.encoder.recipe import read_recipe
+from workers.backends.sampling import Floats
+from workers.base import BaseModelWorker
+from workers.models.checkpoint import Checkpoint
+from workers.models.sizes import stated_sizes
+from workers.settings import WorkerSettings
+from workers.sources import tokenizer_folder
+
+_BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
+_STUCK_SECONDS = 600.0  # one input of 32,000 tokens can take a CPU minutes
+_INPUTS_AT_ONCE = 64  # tokenised between chances to notice a hang-up
+
+
+class EncoderWorker(BaseModelWorker):
+    backend = "transformers"
+
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings)
+        self._checkpoint = checkpoint
+        self._device = ThreadPoolExecutor(1, "encoder")
+        self._batcher: Batcher[Floats] = Batcher(self._encode, _BATCH_TOKENS["cpu"])
+
+    async def load(self) -> Capabilities:
+        return await asyncio.wrap_future(self._device.submit(self._load))
+
+    async def watch(self) -> None:
+        await self._batcher.run()
+
+    def activity(self) -> Activity:
+        return Activity(steps=self._batcher.passes)
+
+    async def embed(self, request: EmbeddingRequest) -> Embeddings:
+        if (request.dimensions or 0) > self._dimensions:
+            message = f"`dimensions` is {request.dimensions}, and this model's vectors have {self._dimensions}."
+            raise RequestError.invalid("dimensions", message)
+        single = self._tokenizer.single
+        makers = [partial(single, item, index, request.truncation) for index, item in enumerate(request.inputs)]
+        rows, tokens = await self._run(makers)
+        if request.dimensions:
+            rows = rows[:, : request.dimensions]
+            if self._encoder.is_normalised:
+                rows = rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-12)
+        return Embeddings([row.astype("<f4").tobytes() for row in rows], tokens)
+
+    async def rerank(self, request: RerankRequest) -> Scores:
+        pair = partial(self._tokenizer.pair, request.query)
+        makers = [partial(pair, text, index, request.truncation) for index, text in enumerate(request.documents)]
+        rows, tokens = await self._run(makers)
+        return Scores(rows[:, 0].tolist(), tokens)
+
+    async def _run(self, makers: list[Any]) -> tuple[Floats, int]:
+        inputs: list[Input] = []
+        for start in range(0, len(makers), _INPUTS_AT_ONCE):
+            inputs += await asyncio.to_thread(_call_each, makers[start : start + _INPUTS_AT_ONCE])
+        rows = np.stack(await self._batcher.submit(inputs))
+        if not np.isfinite(rows).all():
+            message = "The model computed values that are not finite; its weights may be damaged."
+            raise RequestError(Problem(500, "generation_failed", message))
+        return rows, sum(len(item.ids) for item in inputs)
+
+    async def _encode(self, inputs: list[Input]) -> list[Floats]:
+        async with asyncio.timeout(_STUCK_SECONDS):
+            return list(await asyncio.wrap_future(self._device.submit(self._encoder.encode, inputs)))
+
+    def _load(self) -> Capabilities:
+        checkpoint, settings = self._checkpoint, self.settings
+        recipe = read_recipe(checkpoint)
+
+        import torch  # seconds of imports, so not before the checks
+
+        from workers.backends.encoder.model import Encoder
+        from workers.backends.transformers.checkpoints import best_device, read_config
+        from workers.text.tokenizer import read_tokenizer
+
+        config = read_config(checkpoint, trust_remote_code=settings.trust_remote_code)
+        tokenizer = read_tokenizer(tokenizer_folder(settings, checkpoint), settings.trust_remote_code)
+        torch.set_num_threads(settings.threads or machine.usable_cores())
+        loading = {"dtype": settings.dtype, "device": best_device(), "trust_remote_code": settings.trust_remote_code}
+        self._encoder = Encoder(checkpoint, config, recipe, tokenizer.model_input_names, **loading)
+        self._batcher.batch_tokens = _BATCH_TOKENS[best_device()]
+        self._dimensions = self._encoder.encode([Input([0], [0])]).shape[1]
+
+        vocab_size, positions = stated_sizes(config.to_dict())
+        trained = min(recipe.max_tokens or tokenizer.model_max_length, 2**31 - 1)
+        longest = positions - self._encoder.position_offset if positions else trained
+        if (context_length := settings.context_length or min(trained, longest)) > longest:
+            raise SetupError(f"--context-length {context_length} is more than the model's {longest}. Use less.")
+        self._tokenizer = InputTokenizer(tokenizer.backend_tokenizer, recipe, vocab_size, context_length)
+        features = {"embeddings", "token_ids", "dimensions"} if recipe.pooling else {"rerank"}
+        return Capabilities(
+            context_length=context_length,
+            features=frozenset({*features, "truncation"}),
+            precision=self._encoder.precision,
+        )
+
+
+def _call_each(makers: list[Callable[[], Input]]) -> list[Input]:
+    return [make() for make in makers]

@@ -1,0 +1,36 @@
+"""Whether a model fits, and how large its cache may be."""
+
+from common.errors import SetupError
+from workers.progress import readable_size
+from workers.settings import WorkerSettings
+
+_WORKING_BYTES = 384 << 20  # activations, logits, and compiling kernels
+_SMALLEST_CACHE = 256  # tokens
+
+
+def spare_bytes(name: str, free: int, weight_bytes: int, least: int = 0) -> int:
+    """What is left beside the weights. Refuses a model that leaves less than `least`."""
+    if (spare := free - weight_bytes - _WORKING_BYTES) < least:
+        raise SetupError(
+            f"{name} needs {readable_size(free - spare + least)} of memory, and {readable_size(free)} is free. "
+            "Choose a smaller model, free some memory, or run this worker on a larger machine."
+        )
+    return spare
+
+
+def size_cache(
+    settings: WorkerSettings, context_length: int, free: int, weight_bytes: int, token_bytes: int, overhead: int = 0
+) -> int:
+    """In tokens. Each sequence takes `overhead` tokens' worth beyond its own, which one of them is given free."""
+    reserved = overhead * token_bytes
+    spare = spare_bytes(settings.model_path, free, weight_bytes + reserved, _SMALLEST_CACHE * token_bytes)
+    if settings.max_total_tokens is None:
+        affordable = max(_SMALLEST_CACHE, int(spare * settings.memory_share) // token_bytes)
+        return min(affordable, settings.limit * (context_length + overhead) - overhead)
+    if settings.max_total_tokens * token_bytes > spare:
+        raise SetupError(
+            f"--max-total-tokens {settings.max_total_tokens} needs "
+            f"{readable_size(settings.max_total_tokens * token_bytes)} of memory, and {readable_size(spare)} is free "
+            f"beside the weights. Use {spare // token_bytes} or fewer."
+        )
+    return settings.max_total_tokens

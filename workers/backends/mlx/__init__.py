@@ -1,0 +1,1 @@
+"""The models of mlx-lm, for Apple silicon."""

@@ -1,0 +1,62 @@
+"""From a checkpoint to a runner on MLX, within this machine's memory."""
+
+import logging
+from typing import Any
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+from mlx_lm.utils import load_model, maybe_set_recommended_wired_limit
+
+from common.errors import SetupError, first_line
+from workers import machine
+from workers.backends.library.runner import LibraryRunner, measure_state
+from workers.backends.memory import size_cache, spare_bytes
+from workers.backends.mlx.model import MlxModel, MlxState
+from workers.models.checkpoint import Checkpoint
+from workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+_POOL_BYTES = 256 << 20  # of freed buffers; unbounded, MLX keeps one for every size that a cache has had
+
+
+def load_runner(
+    checkpoint: Checkpoint, context_length: int, settings: WorkerSettings
+) -> tuple[LibraryRunner[MlxState], str]:
+    """The runner, and its precision."""
+    checkpoint.weight_files()
+    free = min(machine.available_memory(), int(mx.device_info().get("max_recommended_working_set_size", 2**63)))
+    mx.set_cache_limit(_POOL_BYTES)
+    maybe_set_recommended_wired_limit()
+    logger.info("Loading %s.", settings.model_path)
+    module = read_model(checkpoint, settings.dtype, trust_remote_code=settings.trust_remote_code)
+    arrays = [array for _, array in tree_flatten(module.parameters())]
+    weight_bytes = sum(array.nbytes for array in arrays)
+    spare_bytes(settings.model_path, free, weight_bytes)
+    mx.eval(arrays)
+    model = MlxModel(module)
+    token_bytes, overhead = measure_state(model)
+    tokens = size_cache(settings, context_length, free, weight_bytes, token_bytes, overhead)
+    return LibraryRunner(model, tokens, overhead), _precision(module, arrays)
+
+
+def read_model(checkpoint: Checkpoint, dtype: str = "auto", *, trust_remote_code: bool = False) -> Any:
+    """Its weights are not in memory until they are evaluated."""
+    try:
+        module, _ = load_model(
+            checkpoint.folder, lazy=True, model_config=dict(checkpoint.overrides), trust_remote_code=trust_remote_code
+        )
+    except Exception as error:  # mlx-lm has no error type of its own
+        raise SetupError(
+            f"mlx-lm cannot load {checkpoint.name}: {first_line(error).rstrip('.:')}. "
+            "Download the model again, or try --backend transformers."
+        ) from None
+    if dtype != "auto":
+        module.set_dtype(getattr(mx, dtype))
+    return module
+
+
+def _precision(module: Any, arrays: list[mx.array]) -> str:
+    if bits := [part.bits for part in module.modules() if hasattr(part, "bits")]:
+        return f"int{min(bits)}"
+    return str(max(arrays, key=lambda array: array.size).dtype).rpartition(".")[2]

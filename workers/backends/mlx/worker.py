@@ -1,0 +1,46 @@
+import platform
+import sys
+from collections.abc import Mapping
+from importlib.util import find_spec
+from typing import Any
+
+from common.errors import SetupError, first_line
+from workers.engine.runner import Runner
+from workers.engine_worker import EngineWorker, ModelSizes
+from workers.models.checkpoint import needs_trust
+from workers.models.sizes import stated_sizes
+
+
+def is_apple_silicon() -> bool:
+    return sys.platform == "darwin" and platform.machine() == "arm64"
+
+
+def check_model(config: Mapping[str, Any], *, trust_remote_code: bool) -> None:
+    """Raises `SetupError` unless mlx-lm is installed and has this architecture."""
+    try:
+        from mlx_lm.utils import MODEL_REMAPPING
+    except ImportError as error:
+        packages = "mlx-lm" if is_apple_silicon() else "mlx-lm 'mlx[cpu]'"
+        raise SetupError(f"The mlx backend cannot start ({first_line(error)}). Run: pip install {packages}") from None
+    family = str(config.get("model_type"))
+    if config.get("model_file"):
+        if not trust_remote_code:
+            raise needs_trust("This model")
+    elif not family.replace("-", "_").isidentifier() or not find_spec(
+        f"mlx_lm.models.{MODEL_REMAPPING.get(family, family)}"
+    ):
+        raise SetupError(f"mlx-lm has no model of the type {family!r}. Upgrade mlx-lm, or use --backend transformers.")
+
+
+class MlxWorker(EngineWorker):
+    backend = "mlx"
+
+    def inspect(self) -> ModelSizes:
+        check_model(self._checkpoint.config, trust_remote_code=self.settings.trust_remote_code)
+        return ModelSizes(*stated_sizes(self._checkpoint.config))
+
+    def load_runner(self, context_length: int) -> Runner[Any]:
+        from workers.backends.mlx.loading import load_runner
+
+        runner, self._precision = load_runner(self._checkpoint, context_length, self.settings)
+        return runner

@@ -1,0 +1,1 @@
+"""Any causal or vision-language model of transformers."""

@@ -1,0 +1,69 @@
+"""From a checkpoint to a runner on transformers, within the device's memory."""
+
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES as CAUSAL_FAMILIES
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES as VISION_FAMILIES
+
+from common.errors import SetupError
+from workers import machine
+from workers.backends.library.runner import LibraryRunner, measure_state
+from workers.backends.memory import size_cache
+from workers.backends.transformers.checkpoints import best_device, free_memory, load_model
+from workers.backends.transformers.model import TorchModel
+from workers.backends.transformers.state import TorchState
+from workers.models.checkpoint import Checkpoint
+from workers.settings import WorkerSettings
+
+
+def generator_class(config: Any) -> Any:
+    """The `Auto` class that loads it."""
+    if config.model_type == "recurrent_gemma":
+        raise SetupError("RecurrentGemma keeps its state in its layers, where requests would mix. Use --backend mlx.")
+    own = getattr(config, "auto_map", None) or {}
+    if not config.is_encoder_decoder:
+        if config.model_type in VISION_FAMILIES or "AutoModelForImageTextToText" in own:
+            return AutoModelForImageTextToText
+        if config.model_type in CAUSAL_FAMILIES or "AutoModelForCausalLM" in own:
+            return AutoModelForCausalLM
+    raise SetupError(
+        f"A model of the type {config.model_type!r} is not one that Muster serves. Choose a causal language model, "
+        "a vision-language model, a sentence-transformers model or a cross-encoder."
+    )
+
+
+def fix_rotary_factors(config: Any, asked_context: int | None) -> int | None:
+    """LongRoPE changes its factors once the longest sequence in a batch passes a length, which spoils every cache.
+
+    So one set is used throughout: the short one, unless a longer context is asked for. Returns that one's limit.
+    """
+    rope = getattr(config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    if (asked_context or 0) > (short := int(rope["original_max_position_embeddings"])):
+        rope["short_factor"] = rope["long_factor"]
+        return None
+    return short
+
+
+def load_runner(
+    checkpoint: Checkpoint, config: Any, context_length: int, settings: WorkerSettings
+) -> tuple[LibraryRunner[TorchState], Any]:
+    """The runner, and transformers' own model."""
+    torch.set_num_threads(settings.threads or machine.usable_cores())
+    device, trusted = best_device(), settings.trust_remote_code
+    free = free_memory(device)
+    module = load_model(
+        checkpoint, config, generator_class(config), dtype=settings.dtype, device=device, trust_remote_code=trusted
+    )
+    try:
+        model = TorchModel(module)
+        if not model.has_cache:
+            raise SetupError(f"{checkpoint.name} keeps no cache between tokens. Choose a causal language model.")
+        token_bytes, overhead = measure_state(model)
+    except (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        raise SetupError(f"{checkpoint.name} cannot be run a step at a time: {error!r:.300}. Try vLLM.") from None
+    tokens = size_cache(settings, context_length, free, module.get_memory_footprint(), token_bytes, overhead)
+    return LibraryRunner(model, tokens, overhead), module

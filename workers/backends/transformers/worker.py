@@ -1,0 +1,93 @@
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+from common.errors import SetupError, first_line
+from common.generation import Chat, Message, Prompt
+from workers.engine.runner import Runner
+from workers.engine.sequence import Media
+from workers.engine_worker import EngineWorker, ModelSizes
+from workers.models.checkpoint import Checkpoint
+from workers.models.sizes import stated_sizes
+from workers.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from workers.backends.transformers.vision import Vision
+    from workers.text.tokenizer import ModelTokenizer
+
+logger = logging.getLogger(__name__)
+
+_REMEMBERED_IMAGE_SETS = 8
+
+
+class TransformersWorker(EngineWorker):
+    backend = "transformers"
+
+    _vision: "Vision"  # if it declares images
+
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        self._eye = ThreadPoolExecutor(1, "vision")  # one chat at a time bounds the pixels in memory
+        self._process = lru_cache(maxsize=1)(self._process_anew)  # checked once, then needed by each choice
+        self._seen: dict[bytes, dict[str, Any]] = {}  # the vision encoder's results, for a chat's next turn
+
+    def inspect(self) -> ModelSizes:
+        from workers.backends.transformers.checkpoints import read_config
+        from workers.backends.transformers.loading import fix_rotary_factors, generator_class
+
+        self._config = read_config(self._checkpoint, trust_remote_code=self.settings.trust_remote_code)
+        self._may_see = generator_class(self._config).__name__ == "AutoModelForImageTextToText"
+        vocab_size, longest = stated_sizes(self._config.to_dict())
+        return ModelSizes(vocab_size, fix_rotary_factors(self._config, self.settings.context_length) or longest)
+
+    def load_tokenizer(self) -> "ModelTokenizer":
+        from workers.backends.transformers.vision import Vision
+
+        if self._may_see and not self.settings.tokenizer_path:
+            template, trusted = self.settings.chat_template, self.settings.trust_remote_code
+            try:
+                self._vision = Vision(self._checkpoint.folder, self._config, template, trust_remote_code=trusted)
+            except SetupError:
+                raise
+            except Exception as error:  # most often it names a library to install, such as torchvision
+                logger.warning("The model serves text only, as its processor cannot be used: %s", first_line(error))
+            else:
+                self._features |= {"images"}
+                return self._vision.tokenizer
+        return super().load_tokenizer()
+
+    def load_runner(self, context_length: int) -> Runner[Any]:
+        from workers.backends.transformers.checkpoints import precision_of
+        from workers.backends.transformers.loading import load_runner
+
+        runner, self._module = load_runner(self._checkpoint, self._config, context_length, self.settings)
+        self._precision = precision_of(self._module)
+        return runner
+
+    async def resolve(self, prompt: Prompt) -> Prompt:
+        if not isinstance(prompt, Chat) or not prompt.images:
+            return await super().resolve(prompt)
+        await asyncio.wrap_future(self._eye.submit(self._process, tuple(prompt.messages)))
+        return prompt  # ids would not do: the next worker needs the images
+
+    async def model_input(self, resolved: Prompt) -> tuple[list[int], Media | None]:
+        if not isinstance(resolved, Chat):
+            return await super().model_input(resolved)
+        return await asyncio.wrap_future(self._eye.submit(self._look, tuple(resolved.messages)))
+
+    def _process_anew(self, messages: tuple[Message, ...]) -> tuple[list[int], Media]:
+        return self._vision.process(Chat(list(messages)), self._context_length)
+
+    def _look(self, messages: tuple[Message, ...]) -> tuple[list[int], Media]:
+        """A CPU takes many seconds over an image, so it does that here, where no stream waits for it."""
+        from workers.backends.transformers.vision import encode_pixels
+
+        ids, media = self._process(messages)
+        if self._module.device.type != "cpu":
+            return ids, media
+        pixels = self._seen.pop(media.key, None) or encode_pixels(self._module, media.inputs.pixels)
+        self._seen = dict([*self._seen.items(), (media.key, pixels)][-_REMEMBERED_IMAGE_SETS:])
+        return ids, replace(media, inputs=replace(media.inputs, pixels=pixels))
