@@ -24,7 +24,7 @@ SAMPLING_OPTIONS = frozenset(_NEUTRAL_OPTIONS)
 FEATURES = (
     PLAIN_TEXT
     | SAMPLING_OPTIONS
-    | {"token_ids", "images", "tools", "grammars", "logprobs", "logprob_ids", "echo"}
+    | {"token_ids", "images", "tools", "tool_choice", "grammars", "logprobs", "logprob_ids", "echo"}
     | {"embeddings", "rerank", "dimensions", "truncation"}
 )
 
@@ -54,6 +54,7 @@ def _generation_needs(request: Request) -> list[tuple[str, str, object]]:
         ("token_ids", "prompt", any(isinstance(prompt, Tokens) for prompt in request.prompts)),
         ("images", "messages", chat and chat.images),
         ("tools", "tools", chat and chat.tools),
+        ("tool_choice", "tool_choice", chat and chat.tools and chat.tools.choice != "auto"),
         ("grammars", "response_format", sampling.json_format),
         ("logprobs", "logprobs", sampling.logprobs is not None),
         ("logprob_ids", "return_tokens_as_token_ids", sampling.logprob_ids),

@@ -4,8 +4,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import running_cluster
-from tests.support.models import SMOL
-from workers.sources import open_checkpoint
+from tests.support.models import SMOL, downloaded
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -16,9 +15,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def smol_folder() -> Path:
     """SmolLM2-135M-Instruct, downloaded once."""
-    checkpoint = open_checkpoint(SMOL)
-    checkpoint.weight_files()
-    return checkpoint.folder
+    return downloaded(SMOL)
 
 
 @pytest.fixture

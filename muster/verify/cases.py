@@ -12,6 +12,7 @@ class Order(Struct, frozen=True):
     revision: str | None
     trust_remote_code: bool
     long_prompts: list[int]  # in tokens: one for each length that some worker takes
+    as_chats: bool  # too, for a worker that takes no text prompt
     result_file: str
 
 
@@ -26,6 +27,7 @@ class Case(Struct):
     name: str
     text: str
     ids: list[int]
+    is_chat: bool = False  # the text is a user's message
     positions: list[Position] = []  # from the prompt's second token to the end of the greedy reply
     vector: list[float] = []  # an embedding, or one score
 

@@ -78,7 +78,7 @@ class Checker:
         await (self._by_ids if self._features >= _FOR_TEACHER_FORCING else self._by_text)(case, finding)
         measured = filter(None, (finding.prompt_logprobs, finding.reply_logprobs))
         is_close = all(each.mean <= tolerance.mean and each.largest <= tolerance.largest for each in measured)
-        finding.passed = is_close and finding.margin <= tolerance.largest
+        finding.passed = is_close and finding.margin <= tolerance.largest / 2
         return finding
 
     async def _distance(self, case: Case) -> float:
@@ -100,7 +100,10 @@ class Checker:
         while len(gaps) < len(case.positions):
             given = max(len(case.ids), len(gaps) + 1)
             options = {"echo": not gaps, "return_tokens_as_token_ids": True, "ignore_eos": True, "logprobs": COMPARED}
-            logprobs = (await self._complete(forced[:given], len(forced) - given, options))["logprobs"]
+            choice = await self._greedy(
+                "/v1/completions", prompt=forced[:given], max_tokens=len(forced) - given, **options
+            )
+            logprobs = choice["logprobs"]
             scored = list(zip(logprobs["tokens"], logprobs["top_logprobs"], strict=True))[0 if gaps else 1 :]
             if not scored:
                 raise RequestError(Problem(502, "no_tokens", "It generated nothing."))
@@ -116,9 +119,8 @@ class Checker:
     async def _by_text(self, case: Case, finding: Finding) -> None:
         """An attached server takes and gives only text, so its reply is followed as far as it is the reference's."""
         spellings, ends = self._reference.spellings, self._reference.end_tokens
-        options = {"logprobs": COMPARED} if "logprobs" in self._features else {}
-        choice = await self._complete(case.text, REPLY_TOKENS, options)
-        rest, tops, gaps = choice["text"].encode(), (choice["logprobs"] or {}).get("top_logprobs") or [], []
+        text, tops = await self._reply_to(case)
+        rest, gaps = text.encode(), []
         finding.same_tokens, finding.reply_tokens, is_aligned = 0, REPLY_TOKENS, True
 
         def fits(token_id: int) -> bool:
@@ -143,9 +145,21 @@ class Checker:
             rest = rest.removeprefix(spellings[position.token_id])
         finding.reply_logprobs = _summary(gaps)
 
-    async def _complete(self, prompt: str | list[int], tokens: int, options: Json) -> Json:
-        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "repetition_penalty": 1, **options}
-        choice: Json = (await self._post("/v1/completions", body))["choices"][0]
+    async def _reply_to(self, case: Case) -> tuple[str, list[dict[str, float]]]:
+        """The text, and the likeliest tokens at each position."""
+        options = {"max_tokens": REPLY_TOKENS, "logprobs": COMPARED if "logprobs" in self._features else None}
+        if not case.is_chat:
+            choice = await self._greedy("/v1/completions", prompt=case.text, **options)
+            return choice["text"], (choice["logprobs"] or {}).get("top_logprobs") or []
+        choice = await self._greedy(
+            "/v1/chat/completions", messages=[{"role": "user", "content": case.text}], **options
+        )
+        scored = (choice["logprobs"] or {}).get("content") or []
+        tops = [{top["token"]: top["logprob"] for top in token["top_logprobs"]} for token in scored]
+        return choice["message"]["content"] or "", tops
+
+    async def _greedy(self, route: str, **fields: object) -> Json:
+        choice: Json = (await self._post(route, {"temperature": 0, "repetition_penalty": 1, **fields}))["choices"][0]
         return choice
 
 

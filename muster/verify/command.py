@@ -13,6 +13,7 @@ import msgspec
 
 from common.children import child_process, describe_exit
 from common.errors import RequestError, SetupError
+from common.features import PLAIN_TEXT
 from gateway.guard import WORKER_HEADER
 from muster.client import Json, admin_client, json_of
 from muster.flags import ClientFlags, flag
@@ -40,7 +41,7 @@ async def verify(model: str, flags: VerifyFlags, client: ClientFlags) -> list[st
     async with admin_client(client) as http:
         workers = await _live_workers(http, model)
         lengths = sorted({_longest_prompt(worker, flags) for worker in workers})
-        reference = await _ask_reference(model, flags, lengths)
+        reference = await _ask_reference(model, flags, lengths, any(map(_only_chats, workers)))
         verdicts = []
         for worker in workers:
             logger.info("Checking worker %s.", worker["name"])
@@ -62,17 +63,23 @@ async def _live_workers(http: httpx.AsyncClient, model: str) -> list[Json]:
     raise SetupError(f"No live worker serves {model}. {f'Name one of: {served}.' if served else 'Start one.'}")
 
 
+def _only_chats(worker: Json) -> bool:
+    return PLAIN_TEXT.intersection(worker["features"]) == {"chat"}
+
+
 def _longest_prompt(worker: Json, flags: VerifyFlags) -> int:
-    reply = REPLY_TOKENS + 1 if "completions" in worker["features"] else 0
+    reply = REPLY_TOKENS + 1 if PLAIN_TEXT.intersection(worker["features"]) else 0
     context = worker["context_length"]
     return min(flags.max_prompt_tokens, context - reply) if context else flags.max_prompt_tokens
 
 
-async def _ask_reference(model: str, flags: VerifyFlags, lengths: list[int]) -> Reference:
+async def _ask_reference(model: str, flags: VerifyFlags, lengths: list[int], as_chats: bool) -> Reference:
     logger.info("Running the reference: transformers, in float32 on this machine's CPU.")
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "reference")
-        order = Order(flags.model_path or model, flags.revision, flags.trust_remote_code, lengths, str(result))
+        order = Order(
+            flags.model_path or model, flags.revision, flags.trust_remote_code, lengths, as_chats, str(result)
+        )
         async with child_process("muster.verify.reference:main", msgspec.json.encode(order)) as child:
             try:
                 if await child.became_ready() is None:
@@ -91,8 +98,9 @@ async def _findings(
         return json_of(await http.post(route, json={"model": model, **body}, headers={WORKER_HEADER: worker["name"]}))
 
     checker = Checker(post, worker["features"], tolerance_for(precision), reference)
+    cases = [case for case in reference.cases if case.vector or case.is_chat == _only_chats(worker)]
     # Of the long ones, which come shortest first, this keeps the last that fits.
-    for case in {case.name: case for case in reference.cases if len(case.ids) <= longest}.values():
+    for case in {case.name: case for case in cases if len(case.ids) <= longest}.values():
         try:
             yield await checker.check(case)
         except RequestError as error:

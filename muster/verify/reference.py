@@ -2,12 +2,14 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 import transformers
+from msgspec.structs import replace
 
 from muster.verify import prompts
 from muster.verify.cases import LISTED, REPLY_TOKENS, Case, Order, Position, Reference
@@ -61,7 +63,10 @@ def _generate(order: Order, checkpoint: Checkpoint, config: Any, tokenizer: Any)
     model = load_model(checkpoint, config, generator_class(config), dtype="float32", trust_remote_code=trusted)
     model.generation_config = transformers.GenerationConfig()  # no penalty or end token of the model's own
     _, context = stated_sizes(config.to_dict())
-    cases = _cases(order, tokenizer.encode, context and context - REPLY_TOKENS - 1)
+    room = context and context - REPLY_TOKENS - 1
+    cases = _cases(order, tokenizer.encode, room)
+    if order.as_chats and tokenizer.chat_template:
+        cases += (replace(case, is_chat=True) for case in _cases(order, partial(_chat_ids, tokenizer), room))
     token_bytes = TokenBytes(tokenizer.backend_tokenizer)
     for case in cases:
         ids = torch.tensor([case.ids])
@@ -72,6 +77,11 @@ def _generate(order: Order, checkpoint: Checkpoint, config: Any, tokenizer: Any)
         {id: token_bytes.spelled(id) for case in cases for at in case.positions[-REPLY_TOKENS:] for id in at.logprobs},
         sorted(ModelDefaults(checkpoint.generation_config, checkpoint.config, tokenizer.eos_token_id).end_tokens),
     )
+
+
+def _chat_ids(tokenizer: Any, text: str) -> list[int]:
+    chat = [{"role": "user", "content": text}]
+    return list(tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False))
 
 
 def _teacher_forced(model: Any, ids: torch.Tensor) -> Iterator[Position]:
@@ -90,10 +100,9 @@ def _encode(order: Order, checkpoint: Checkpoint, config: Any, tokenizer: Any) -
     encoder = Encoder(checkpoint, config, recipe, tokenizer.model_input_names, **options)
 
     def input_of(text: str) -> Input:
-        texts = [recipe.prompt + text] if recipe.pooling else [recipe.prompt + prompts.QUERY, text]
-        encoding = tokenizer(
-            *(each.lower() if recipe.lower_case else each for each in texts), return_token_type_ids=True
-        )
+        document = [] if recipe.pooling else [text.lower() if recipe.lower_case else text]
+        first = recipe.text_for(tokenizer, prompts.QUERY if document else text)
+        encoding = tokenizer(first, *document, add_special_tokens=not recipe.chat, return_token_type_ids=True)
         return Input(encoding["input_ids"], encoding["token_type_ids"])
 
     cases = _cases(order, lambda text: input_of(text).ids, recipe.max_tokens or tokenizer.model_max_length)

@@ -7,47 +7,12 @@ PEER_ENVIRONMENT is a virtual environment with torch, transformers[serving] and 
 
 import argparse
 import json
-import os
-import socket
 import statistics
 import subprocess
-import sys
-import tempfile
-import time
-import urllib.request
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
-START_SECONDS = 600
-
-
-@contextmanager
-def serving(command: list[str | Path], ready_path: str) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory() as state, tempfile.TemporaryFile("w+") as log:
-        arguments = [*command, "--host", "127.0.0.1", "--port", str(port)]
-        server = subprocess.Popen(arguments, stdout=log, stderr=log, env=os.environ | {"MUSTER_STATE_DIR": state})
-        try:
-            deadline = time.monotonic() + START_SECONDS
-            while not answers(url + ready_path):
-                if server.poll() is not None or time.monotonic() > deadline:
-                    log.seek(0)
-                    sys.exit(f"{command[0]} did not start:\n{log.read()}")
-                time.sleep(0.5)
-            yield url
-        finally:
-            server.terminate()
-            server.wait()
-
-
-def answers(url: str) -> bool:
-    with suppress(OSError), urllib.request.urlopen(url, timeout=5):
-        return True
-    return False
+from servers import MUSTER, serving
 
 
 def main() -> None:
@@ -61,7 +26,7 @@ def main() -> None:
 
     peer_flags = ["--continuous-batching", "--dtype", "float32", "--device", "cpu"]
     servers: dict[str, tuple[list[str | Path], str]] = {
-        "muster": ([Path(sys.executable).with_name("muster"), "up", args.model], "/ready"),
+        "muster": ([MUSTER, "up", args.model], "/ready"),
         "transformers": ([args.peer / "bin/transformers", "serve", args.model, *peer_flags], "/health"),
     }
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))

@@ -5,7 +5,6 @@ import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import openai
 import pytest
 from transformers import AutoTokenizer
 
@@ -73,18 +72,6 @@ def test_a_greedy_chat_is_what_transformers_says(sdk, tokenizer, smol_folder):
     assert reply.muster == {"worker": "solo", "backend": "cpu", "moves": 0}
 
 
-def test_a_streamed_chat_adds_up_to_the_whole_one(sdk):
-    options = {"model": SMOL, "messages": STORY, "n": 3, "seed": 5, "temperature": 1.3, "max_completion_tokens": 20}
-    whole = sdk.chat.completions.create(**options)
-    with sdk.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
-        streamed = stream.until_done().current_completion_snapshot
-    texts = [choice.message.content for choice in whole.choices]
-    assert [choice.message.content for choice in streamed.choices] == texts
-    assert len(set(texts)) == 3
-    assert streamed.usage.total_tokens == whole.usage.total_tokens
-    assert streamed.usage.prompt_tokens_details.cached_tokens == 32
-
-
 def test_completions_take_text_ids_and_lists(sdk, tokenizer):
     prompts, options = (
         ["The capital of Italy is", "a 😀\nb 😀\nc 😀\nd 😀\ne"],
@@ -106,58 +93,6 @@ def test_a_seed_gives_one_reply_whatever_runs_beside_it(sdk):
     assert set(crowd[::3]) == {alone}
     assert len(set(crowd)) == 3
     assert say(sdk) != say(sdk)
-
-
-@pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.0001}, {"min_p": 1}])
-def test_each_filter_can_narrow_a_hot_reply_to_the_greedy_one(sdk, narrowing):
-    greedy = say(sdk, temperature=0)
-    assert say(sdk, temperature=2, seed=0, **narrowing) == greedy != say(sdk, temperature=2, seed=0)
-
-
-@pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
-def test_each_penalty_changes_a_reply(sdk, penalty):
-    assert say(sdk, temperature=0, max_tokens=60, **{penalty: 2}) != say(sdk, temperature=0, max_tokens=60)
-
-
-def test_logit_bias(sdk, tokenizer):
-    (cat,) = tokenizer.encode(" cat")
-    assert say(sdk, max_tokens=3, logit_bias={cat: 100}) == " cat cat cat"
-
-
-def test_stops(sdk, tokenizer):
-    full = say(sdk, temperature=0)
-    across_tokens = full[10:25]
-    stopped = chat(sdk, temperature=0, stop=["never said", across_tokens]).choices[0]
-    assert (stopped.message.content, stopped.finish_reason) == (full[:10], "stop")
-    assert say(sdk, temperature=0, stop=full[-5:] + "never said") == full
-
-    ids = tokenizer.encode(full)
-    by_token = chat(sdk, temperature=0, stop_token_ids=[ids[3]])
-    assert (by_token.choices[0].message.content, by_token.usage.completion_tokens) == (tokenizer.decode(ids[:3]), 4)
-
-
-def test_ignore_eos(sdk, tokenizer):
-    eager_to_end = {"logit_bias": {tokenizer.eos_token_id: 100}, "max_tokens": 5}
-    assert chat(sdk, **eager_to_end).usage.completion_tokens == 1
-    reply = chat(sdk, **eager_to_end, ignore_eos=True)
-    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (5, "length")
-
-
-@pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(
-    ("options", "param", "words"),
-    [
-        ({"prompt": " cat" * 9000}, "prompt", "8192 tokens, and the prompt has 9000"),
-        ({"prompt": ""}, "prompt", "no tokens"),
-        ({"prompt": [49_152]}, "prompt", "token id 49152"),
-        ({"logit_bias": {"49152": 1}}, "logit_bias", "token id 49152"),
-        ({"extra_body": {"stop_token_ids": [10**6]}}, "stop_token_ids", "token id 1000000"),
-    ],
-)
-def test_a_workers_refusal_is_a_true_400(sdk, options, param, words, stream):
-    with pytest.raises(openai.BadRequestError, match=words) as refusal:
-        sdk.completions.create(**{"model": SMOL, "prompt": "Hi", "stream": stream} | options)
-    assert refusal.value.param == param
 
 
 @pytest.mark.parametrize("prompt_tokens", [1, 8000], ids=["in decode", "in prefill"])

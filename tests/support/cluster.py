@@ -8,6 +8,7 @@ import json
 
 import httpx
 
+from common.encoding import Embeddings, Scores
 from common.errors import RequestError
 from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
 from common.generation import Delta, Finish, Text
@@ -84,6 +85,15 @@ class ScriptedWorker(BaseModelWorker):
         finally:
             self.generating -= 1
 
+    async def embed(self, request):
+        self.started.append(request)
+        await self.gate.wait()
+        return Embeddings.from_floats([[index, 0.5] for index in range(len(request.inputs))], 7)
+
+    async def rerank(self, request):
+        self.started.append(request)
+        return Scores([len(document) for document in request.documents], 7)
+
     async def stop(self):
         self.task.cancel()
         with contextlib.suppress(asyncio.CancelledError):
@@ -125,13 +135,23 @@ class Cluster:
         await eventually(lambda: self.view_of(worker))
         return worker
 
+    async def add(self, worker):
+        """A worker of any kind."""
+        ready = asyncio.Event()
+        worker.task = asyncio.create_task(worker.run(ready.set))
+        self.workers.append(worker)
+        await eventually(lambda: worker.task.done() or (ready.is_set() and self.view_of(worker)), 120)
+        if worker.task.done():
+            worker.task.result()
+        return worker
+
     async def remove_worker(self, worker):
         await worker.stop()
         await eventually(lambda: not self.view_of(worker))
 
     def view_of(self, worker):
         """The gateway's record of it."""
-        linked = self.dispatcher.fleet.workers_of(worker.settings.model_names[0])
+        linked = self.dispatcher.fleet.workers_of(worker.models[0])
         return next((view for view in linked if view.status.name == worker.settings.name), None)
 
     async def listed(self):
@@ -140,6 +160,13 @@ class Cluster:
     def complete(self, *, headers=None, **fields):
         body = {"model": "m", "prompt": "p", "max_tokens": 3} | fields
         return asyncio.create_task(self.http.post("/v1/completions", json=body, headers=headers))
+
+    def pinned_to(self, worker):
+        return ADMIN | {"x-muster-worker": worker.settings.name}
+
+    def chat(self, content="Hello", **fields):
+        body = {"model": "m", "messages": [{"role": "user", "content": content}]} | fields
+        return asyncio.create_task(self.http.post("/v1/chat/completions", json=body))
 
     async def until_queued(self, count):
         await eventually(lambda: len(self.dispatcher.queue) == count)

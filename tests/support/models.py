@@ -6,8 +6,11 @@ from collections import defaultdict
 from common.generation import Sampling
 from workers.engine.scheduler import Scheduler
 from workers.engine.sequence import Sequence
+from workers.sources import open_checkpoint
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 # No size is a multiple of the kernels' 16 or 32.
 ODD_SIZES = {
@@ -20,6 +23,25 @@ ODD_SIZES = {
     "max_position_embeddings": 4096,
     "initializer_range": 0.2,
 }
+
+
+def downloaded(name):
+    checkpoint = open_checkpoint(name)
+    checkpoint.weight_files()
+    return checkpoint.folder
+
+
+def damaged_copy(source, folder, tensor, scale):
+    """The model in `source`, with noise of `scale` times a tensor's own size added to that tensor."""
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    shutil.copytree(source, folder)
+    weights = load_file(folder / "model.safetensors")
+    torch.manual_seed(0)
+    weights[tensor] = weights[tensor] + scale * weights[tensor].std() * torch.randn_like(weights[tensor])
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
 
 
 def save_random_model(folder, family="llama", dtype="float32", shard_size="1GB", tokenizer_from=None, **options):
@@ -43,7 +65,6 @@ def cpu_runner(folder, cache_tokens=4096, threads=2, **options):
     from workers.backends.cpu.runner import CpuRunner
     from workers.models.config import read_decoder_config
     from workers.models.weights import Weights
-    from workers.sources import open_checkpoint
 
     checkpoint = open_checkpoint(str(folder))
     config, weights = read_decoder_config(checkpoint.config), Weights(checkpoint.weight_files())
@@ -66,7 +87,6 @@ def transformers_runner(folder, cache_tokens=16_384, **options):
     from workers.backends.transformers.checkpoints import load_model, read_config
     from workers.backends.transformers.loading import generator_class
     from workers.backends.transformers.model import TorchModel
-    from workers.sources import open_checkpoint
 
     checkpoint = open_checkpoint(str(folder))
     config = read_config(checkpoint, trust_remote_code=False)
@@ -77,7 +97,6 @@ def mlx_runner(folder, cache_tokens=16_384, **options):
     from workers.backends.library.runner import LibraryRunner
     from workers.backends.mlx.loading import read_model
     from workers.backends.mlx.model import MlxModel
-    from workers.sources import open_checkpoint
 
     return LibraryRunner(MlxModel(read_model(open_checkpoint(str(folder)))), cache_tokens, **options)
 

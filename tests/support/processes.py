@@ -99,9 +99,15 @@ class Machine:
     def sdk(self, key="unused"):
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120)
 
+    @property
+    def admin_key(self):
+        return (self.state / "admin-key").read_text().strip()
+
+    def sdk_for(self, worker):
+        return self.sdk(self.admin_key).with_options(default_headers={"x-muster-worker": worker})
+
     def workers(self):
-        key = (self.state / "admin-key").read_text().strip()
-        rows = self.http.get("/admin/workers", headers={"authorization": f"Bearer {key}"}).json()["workers"]
+        rows = self.http.get("/admin/workers", headers={"authorization": f"Bearer {self.admin_key}"}).json()["workers"]
         return {row["name"]: row for row in rows}
 
     def until_state(self, name, state):

@@ -10,7 +10,7 @@ from common.errors import Problem
 WRONG_KEY = "upstream_key"
 TOO_LONG = "context_length_exceeded"
 
-_OVERFLOW = re.compile(r"context.(length|size|window)|maximum (allowed|model) length", re.IGNORECASE)
+_OVERFLOW = re.compile(r"context.(length|size|window)|max(imum)?.(allowed|model).len", re.IGNORECASE)
 _LONGEST_MESSAGE = 1000
 
 

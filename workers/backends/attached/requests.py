@@ -4,6 +4,7 @@ import base64
 from typing import Any
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from common.encoding import EmbeddingRequest, RerankRequest, Truncation
 from common.features import options_asked
@@ -37,7 +38,8 @@ def completion_body(choice: Choice, model: str, server: Server) -> Json:
     body |= {name: getattr(sampling, name) for name in server.features & {"top_k", "min_p", "repetition_penalty"}}
     body[server.repetition_field] = body.pop("repetition_penalty", None)
     if isinstance(prompt, Chat):
-        body |= {"messages": list(map(_message, prompt.messages))} | (_tools(prompt.tools) if prompt.tools else {})
+        body["messages"] = list(map(_message, prompt.messages))
+        body |= _tools(prompt.tools, server) if prompt.tools else {}
         if sampling.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": max(sampling.logprobs, 1)}
     else:
@@ -100,7 +102,9 @@ def _part(part: str | Image) -> Json:
     return {"type": "image_url", "image_url": _present({"url": url, "detail": part.detail})}
 
 
-def _tools(tools: Tools) -> Json:
+def _tools(tools: Tools, server: Server) -> Json:
+    if tools.named and not server.names_tools:
+        tools = replace(tools, offered=tuple(tool for tool in tools.offered if tool.name == tools.named), named=None)
     functions = [
         {"name": tool.name, "description": tool.description, "parameters": _raw(tool.parameters), "strict": tool.strict}
         for tool in tools.offered

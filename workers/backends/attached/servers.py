@@ -11,12 +11,14 @@ from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
 from workers.backends.attached.upstream import Upstream
 
 _PENALTIES = {"presence_penalty", "frequency_penalty"}
+_STEERING = {"grammars", "tool_choice", "logit_bias"}
 _BASIC = PLAIN_TEXT | {"tools", "images"}
-_OPENAI = _BASIC | _PENALTIES | {"grammars", "logprobs", "logit_bias", "embeddings", "dimensions", "token_ids"}
+_OPENAI = _BASIC | _PENALTIES | _STEERING | {"logprobs", "embeddings", "dimensions", "token_ids"}
 _VLLM = _OPENAI | SAMPLING_OPTIONS | {"logprob_ids", "echo", "rerank", "truncation"}
 _SGLANG = _OPENAI | SAMPLING_OPTIONS | {"rerank"}
 _LLAMA_CPP = (_OPENAI | SAMPLING_OPTIONS | {"rerank"}) - {"stop_token_ids", "dimensions"}
-_OLLAMA = _OPENAI - {"logit_bias", "token_ids"}
+# It would put a text prompt into the chat template.
+_OLLAMA = _OPENAI - {"completions", "logit_bias", "token_ids", "tool_choice"}
 
 
 class _Meta(Struct):
@@ -45,6 +47,7 @@ class Server:
     features: frozenset[str]
     context_length: int | None = None  # where it is not in the listing
     repetition_field: str = "repetition_penalty"
+    names_tools: bool = True  # whether `tool_choice` may name one
 
 
 async def identify(upstream: Upstream, models: list[ListedModel]) -> Server:
@@ -54,15 +57,20 @@ async def identify(upstream: Upstream, models: list[ListedModel]) -> Server:
         case "sglang":
             return Server("SGLang", _SGLANG)
         case "llamacpp":
-            about = await upstream.call("/props", dict[str, Any])  # unlike its listing, this checks the key
-            lacks = set() if about.get("modalities", {}).get("vision") else {"images"}
-            context_length = about.get("default_generation_settings", {}).get("n_ctx")
-            return Server("llama.cpp", _LLAMA_CPP - lacks, context_length, repetition_field="repeat_penalty")
+            return _llama_cpp(await upstream.call("/props", dict[str, Any]))  # unlike its listing, this checks the key
     if "version" in await _optional(upstream, "/api/version"):
         return Server("Ollama", _OLLAMA)
     if "/load_model" in (await _optional(upstream, "/openapi.json")).get("paths", ()):
         return Server("transformers serve", _BASIC | {"logit_bias"})
     return Server("a server of OpenAI's API", _OPENAI)
+
+
+def _llama_cpp(about: dict[str, Any]) -> Server:
+    features = _LLAMA_CPP if about.get("modalities", {}).get("vision") else _LLAMA_CPP - {"images"}
+    if not about.get("chat_template_caps", {}).get("supports_tools", True):
+        features -= {"tools", "tool_choice"}
+    context_length = about.get("default_generation_settings", {}).get("n_ctx")
+    return Server("llama.cpp", features, context_length, repetition_field="repeat_penalty", names_tools=False)
 
 
 async def _optional(upstream: Upstream, path: str) -> dict[str, Any]:

@@ -1,14 +1,16 @@
 """Texts, ids and pairs, as the ids that an encoder takes. Too long an input is cut only if its request says so."""
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
-from tokenizers import Encoding, Tokenizer
+from tokenizers import Encoding
 
 from common.encoding import Truncation
 from common.errors import Problem, RequestError
 from common.generation import Text, Tokens
 from workers.backends.encoder.recipe import Recipe
 
+_PLACE = "\x00text\x00"
 _FIRST_CUT = 64  # characters for each token that can be used; no ordinary text needs more
 
 
@@ -18,10 +20,11 @@ class Input(NamedTuple):
 
 
 class InputTokenizer:
-    def __init__(self, tokenizer: Tokenizer, recipe: Recipe, vocab_size: int, context_length: int) -> None:
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, recipe: Recipe, vocab_size: int, context_length: int) -> None:
+        self._backend = tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
+        self._text_for = partial(recipe.text_for, tokenizer)
         self._recipe = recipe
         self._vocab_size = vocab_size
         self._context_length = context_length
@@ -29,7 +32,9 @@ class InputTokenizer:
     def single(self, item: Text | Tokens, index: int, truncation: Truncation | None) -> Input:
         """Ids are taken as they are, with no control token added."""
         if isinstance(item, Text):
-            return self._of_texts([self._recipe.prompt + item.text], "input", index, truncation)
+            if self._recipe.chat:
+                return self._of_message(item.text, index, truncation)
+            return self._of_texts([self._text_for(item.text)], "input", index, truncation)
         if (highest := max(item.ids)) >= self._vocab_size:
             raise RequestError.unknown_token("input", highest, self._vocab_size)
         most = self._most(truncation)
@@ -39,11 +44,32 @@ class InputTokenizer:
         return Input(ids, [0] * len(ids))
 
     def pair(self, query: str, document: str, index: int, truncation: Truncation | None) -> Input:
-        return self._of_texts([self._recipe.prompt + query, document], "documents", index, truncation)
+        texts = [self._text_for(query), document.lower() if self._recipe.lower_case else document]
+        return self._of_texts(texts, "documents", index, truncation)
 
     def _of_texts(self, texts: list[str], param: str, index: int, truncation: Truncation | None) -> Input:
+        parts = self._fitted(texts, self._backend.num_special_tokens_to_add(len(texts) == 2), param, index, truncation)
+        encoding = self._backend.post_process(*parts)
+        if not encoding.ids:
+            raise RequestError.invalid(param, f"Item {index} of `{param}` has no tokens. Leave it out.")
+        return Input(encoding.ids, encoding.type_ids)
+
+    def _of_message(self, text: str, index: int, truncation: Truncation | None) -> Input:
+        """Only the text is ever cut: a model pools at what its template puts after it."""
+        before, _, after = self._text_for(_PLACE).partition(_PLACE)
+        head, tail = self._encode(before).ids, self._encode(after).ids
+        (middle,) = self._fitted([text], len(head) + len(tail), "input", index, truncation)
+        ids = head + middle.ids + tail
+        # Tokens may merge where the template meets the text, so an uncut one is read with it.
+        if not middle.overflowing and len(whole := self._encode(self._text_for(text)).ids) <= self._most(truncation):
+            ids = whole
+        return Input(ids, [0] * len(ids))
+
+    def _fitted(
+        self, texts: list[str], added: int, param: str, index: int, truncation: Truncation | None
+    ) -> tuple[Encoding, ...]:
+        """Their tokens, leaving room for `added` more."""
         keeps_end, most = bool(truncation and truncation.keeps_end), self._most(truncation)
-        added = self._tokenizer.num_special_tokens_to_add(is_pair=len(texts) == 2)
         parts, are_whole = zip(*(self._enough_of(text, keeps_end) for text in texts), strict=True)
         if (tokens := sum(map(len, parts)) + added) > most:
             if truncation is None:
@@ -52,22 +78,21 @@ class InputTokenizer:
                 message = f"`truncate_prompt_tokens` must be at least {added + len(parts)} for this model."
                 raise RequestError.invalid("truncate_prompt_tokens", message)
             _cut_longest_first(parts, most - added, "left" if keeps_end else "right")
-        encoding = self._tokenizer.post_process(*parts)
-        if not encoding.ids:
-            raise RequestError.invalid(param, f"Item {index} of `{param}` has no tokens. Leave it out.")
-        return Input(encoding.ids, encoding.type_ids)
+        return parts
 
     def _enough_of(self, text: str, keeps_end: bool) -> tuple[Encoding, bool]:
         """Its tokens, and whether they are all: megabytes at once would take gigabytes, only to be cut or refused."""
         characters = _FIRST_CUT * self._context_length
         while True:
-            piece = text[-characters:] if keeps_end else text[:characters]
-            piece = piece.lower() if self._recipe.lower_case else piece
-            # The batch call is the one that lets other threads run meanwhile.
-            (encoding,) = self._tokenizer.encode_batch_fast([piece], add_special_tokens=False)
+            encoding = self._encode(text[-characters:] if keeps_end else text[:characters])
             if characters >= len(text) or len(encoding) > 2 * self._context_length:
                 return encoding, characters >= len(text)
             characters *= 4
+
+    def _encode(self, text: str) -> Encoding:
+        # The batch call is the one that lets other threads run meanwhile.
+        encoding: Encoding = self._backend.encode_batch_fast([text], add_special_tokens=False)[0]
+        return encoding
 
     def _most(self, truncation: Truncation | None) -> int:
         return min(self._context_length, (truncation and truncation.tokens) or self._context_length)

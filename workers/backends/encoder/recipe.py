@@ -25,6 +25,21 @@ class Recipe:
     max_tokens: int | None = None
     lower_case: bool = False
     prompt: str = ""  # before every text
+    # If a text is a user's message under the chat template: whether content is a list, and the template's options.
+    chat: tuple[bool, dict[str, Any]] | None = None
+
+    def text_for(self, tokenizer: Any, text: str) -> str:
+        if self.chat is None:
+            text = self.prompt + text
+        else:
+            takes_parts, options = self.chat
+            said = [("system", self.prompt)] * bool(self.prompt) + [("user", text)]
+            messages = [
+                {"role": role, "content": [{"type": "text", "text": words}] if takes_parts else words}
+                for role, words in said
+            ]
+            text = tokenizer.apply_chat_template(messages, tokenize=False, **options)
+        return text.lower() if self.lower_case else text
 
 
 def is_encoder(checkpoint: Checkpoint) -> bool:
@@ -41,6 +56,15 @@ def read_recipe(checkpoint: Checkpoint) -> Recipe:
     }
     modules = _modules(checkpoint) if "modules.json" in checkpoint else [("Transformer", "")]
     kinds = [kind for kind, _ in modules]
+    if message := (options.get("modality_config") or {}).get("message"):
+        if _classifies(checkpoint):
+            raise SetupError(
+                f"{checkpoint.name} scores pairs through a chat template, which is not implemented. Try vLLM."
+            )
+        text["chat"] = (
+            message.get("format") == "structured",
+            (options.get("processing_kwargs") or {}).get("chat_template", {}),
+        )
     if kinds == ["Transformer"] and _classifies(checkpoint):
         return Recipe(prompt=prompt, **text)
     if kinds[:2] != ["Transformer", "Pooling"] or modules[0][1] or not set(kinds[2:]) <= set(_AFTER_POOLING):

@@ -99,7 +99,7 @@ class EncoderWorker(BaseModelWorker):
         longest = positions - self._encoder.position_offset if positions else trained
         if (context_length := settings.context_length or min(trained, longest)) > longest:
             raise SetupError(f"--context-length {context_length} is more than the model's {longest}. Use less.")
-        self._tokenizer = InputTokenizer(tokenizer.backend_tokenizer, recipe, vocab_size, context_length)
+        self._tokenizer = InputTokenizer(tokenizer, recipe, vocab_size, context_length)
         features = {"embeddings", "token_ids", "dimensions"} if recipe.pooling else {"rerank"}
         return Capabilities(
             context_length=context_length,

@@ -106,6 +106,8 @@ class TorchModel:
             "logits_to_keep": rows,
             "cache_position": torch.arange(seen, seen + new, device=self._model.device),  # for older remote code
         }
+        if isinstance(state.cache, DynamicCache) and all(state.cache.is_linear):  # nothing is padded, or looks back
+            del inputs["attention_mask"]
         inputs |= {name: value for name, value in optional.items() if name in self._parameters}
         output = self._model(**inputs, **{self._cache_name: state.cache}, use_cache=True, return_dict=True)
         state.cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
