@@ -1,0 +1,1 @@
+"""A fleet without models, on which any router can be measured."""
