@@ -54,6 +54,13 @@ class RequestError(MusterError):
         return cls(Problem(400, "context_length_exceeded", message, param, tokens))
 
 
+def first_of(error: BaseException) -> BaseException:
+    """What began it, if task groups have wrapped it."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return error
+
+
 def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to quote in a message of ours."""
     return next((line for line in str(error).splitlines() if line.strip()), type(error).__name__).strip()

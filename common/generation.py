@@ -26,6 +26,7 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None
     images: tuple[Image, ...] = ()
+    reasoning: str = ""
 
     def parts(self) -> list[str | Image]:
         """Its text and images, in order."""
@@ -51,7 +52,7 @@ class Tools(Struct, frozen=True):
     parallel: bool | None = None
 
 
-class Chat(Struct, frozen=True, tag=True, omit_defaults=True):
+class Chat(Struct, frozen=True, tag=True, omit_defaults=True, weakref=True):
     messages: list[Message]
     tools: Tools | None = None
 

@@ -19,3 +19,5 @@ KEEP_ALIVE_SECONDS = 15.0  # the longest that a stream stays silent
 IMAGE_FETCH_SECONDS = 20.0  # for all of a request's images
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 4.0  # after which each end of a link gives up the other
+RETURN_SECONDS = 10.0  # for a worker to be back, after a lost link or a restart that began with a drain
+CLOSING_SECONDS = 25.0  # for a gateway's open requests to end after SIGTERM; Kubernetes allows 30

@@ -25,6 +25,10 @@ class LinkLostError(Exception):
     pass
 
 
+class LinkSilentError(LinkLostError):
+    """The peer sleeps, or the network is cut. The connection of a process that dies closes."""
+
+
 class Socket(Protocol):
     """Both methods raise `LinkLostError` once the connection has closed."""
 
@@ -42,6 +46,12 @@ class Link:
         self._bulk: deque[bytes | asyncio.Event] = deque()
         self._has_frames = asyncio.Event()
         self._silence = 0.0
+        self._is_closing = False
+
+    def close(self) -> None:
+        """Ends `run`, once what has been sent is written."""
+        self._is_closing = True
+        self._has_frames.set()
 
     def send(self, message: LinkMessage) -> None:
         self._ordered += _frames(_encode(message), 0)
@@ -92,6 +102,8 @@ class Link:
             if self._ordered:
                 await self._socket.send(self._ordered.popleft())
             elif not self._bulk:
+                if self._is_closing:
+                    raise LinkLostError("we closed it")
                 self._has_frames.clear()
                 await self._has_frames.wait()
             elif isinstance(item := self._bulk.popleft(), asyncio.Event):
@@ -109,7 +121,7 @@ class Link:
                 await asyncio.sleep(limits.HEARTBEAT_SECONDS / 2)
                 self._silence += limits.HEARTBEAT_SECONDS / 2
                 if self._silence > limits.SILENCE_SECONDS:
-                    raise LinkLostError(f"silent for {limits.SILENCE_SECONDS:g} s")
+                    raise LinkSilentError(f"silent for {limits.SILENCE_SECONDS:g} s")
 
 
 def _frames(payload: bytes, lane: int) -> list[bytes]:

@@ -12,6 +12,7 @@ PROTOCOL_VERSION = 1
 
 CONTROLLER_PATH = "/link/controller"
 GATEWAY_PATH = "/link/gateway"
+REPLICA_PATH = "/link/replica"  # at a controller, for launch-gateway
 
 # Sent when a worker dials, so that a refusal needs no message that both versions can read.
 PROTOCOL_HEADER = "x-muster-protocol"
@@ -20,13 +21,33 @@ INSTANCE_HEADER = "x-muster-instance"  # tells a worker that is back from anothe
 
 
 class Directory(Struct, frozen=True, tag=True):
-    """The controller's heartbeat: the gateways to dial, as URLs relative to the controller's own."""
+    """The controller's heartbeat to a worker: whom else to dial."""
 
-    gateways: list[str]
+    gateways: list[str]  # an empty URL is the controller's own, as it was dialled
+    controllers: list[str] = []
+    own: str | None = None  # how other controllers name this one
+
+
+class Drain(Struct, frozen=True, tag=True):
+    """From a controller: hand over or finish every request, and leave."""
+
+
+class ReplicaStatus(Struct, frozen=True, tag=True):
+    """A gateway's heartbeat to a controller."""
+
+    address: str  # for workers to dial
+
+
+class Access(Struct, frozen=True, tag=True):
+    """The controller's heartbeat to a gateway: whom to let in."""
+
+    join_token: str
+    api_keys: tuple[str, ...]
+    directory: Directory
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    """A gateway's."""
+    """A gateway's, to a worker."""
 
 
 class Ticket(Struct, frozen=True, array_like=True):
@@ -79,6 +100,5 @@ class Encoded(Struct, frozen=True, tag=True):
     result: Embeddings | Scores
 
 
-LinkMessage = (
-    WorkerStatus | Directory | Heartbeat | Submit | Cancel | Accepted | Busy | Failed | SlotFree | Output | Encoded
-)
+_Membership = WorkerStatus | Directory | Drain | ReplicaStatus | Access | Heartbeat
+LinkMessage = _Membership | Submit | Cancel | Accepted | Busy | Failed | SlotFree | Output | Encoded

@@ -3,6 +3,7 @@
 import os
 import secrets
 import tempfile
+import time
 from pathlib import Path
 
 from common.errors import SetupError
@@ -16,6 +17,10 @@ _FORMAT_VERSION = "1"
 
 def default_state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "muster"
+
+
+def new_secret() -> str:
+    return f"muster-{secrets.token_hex(20)}"
 
 
 class SecretStore:
@@ -34,12 +39,26 @@ class SecretStore:
         if (found := self.find(name)) is not None:
             return found
         try:
-            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._create("format", _FORMAT_VERSION)
-            self._create(name, f"muster-{secrets.token_hex(20)}")
+            self._store(name, new_secret())
         except OSError as error:
             raise self._unusable(error) from None
         return self.find_or_create(name)
+
+    def adopt(self, name: str, secret: str) -> None:
+        """Stores one that came from elsewhere. Another that was there is kept, under a name of its own."""
+        if (found := self.find(name)) == secret:
+            return
+        try:
+            if found is not None:
+                (self.folder / name).rename(self.folder / f"{name}.replaced-{time.time_ns()}")
+            self._store(name, secret)
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def _store(self, name: str, secret: str) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._create("format", _FORMAT_VERSION)
+        self._create(name, secret)
 
     def _read(self, name: str) -> str | None:
         try:

@@ -6,7 +6,9 @@ from msgspec import Struct
 
 from common.features import PLAIN_TEXT
 
-State = Literal["loading", "ready", "lost"]  # it is `lost` while the server behind it is down
+State = Literal["loading", "ready", "draining", "lost"]  # it is `lost` while the server behind it is down
+
+DEFAULT_SLOWDOWN = 0.05
 
 
 class Capabilities(Struct, frozen=True, kw_only=True):
@@ -26,7 +28,8 @@ class Activity(Struct, frozen=True, kw_only=True):
 
     steps: int = 0
     prefill_tokens_per_s: float | None = None
-    decode_tokens_per_s: float | None = None  # as one stream sees it
+    decode_tokens_per_s: float | None = None  # for a stream that is alone
+    batch_slowdown: float | None = None  # what each further stream adds to a step, as a share of a lone one
     used_tokens: int = 0  # of the cache, by running requests
     preemptions: int = 0
 
@@ -42,6 +45,8 @@ class WorkerStatus(Struct, frozen=True, kw_only=True, tag=True):
     limit: int
     capabilities: Capabilities | None = None
     activity: Activity = Activity()
+    boot: str = ""  # new with each process, so a worker that returns shows whether it crashed
+    running_elsewhere: int = 0  # for other gateways than the one that is told
 
 
 def slots_held(choices: int, unfinished: int, limit: int) -> int:

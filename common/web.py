@@ -56,24 +56,29 @@ def error_response(problem: Problem) -> Response:
     return response
 
 
-def bears(headers: Headers, secrets: Iterable[str]) -> bool:
-    """Whether the Authorization header holds one of `secrets`."""
+def borne(headers: Headers, secrets: Iterable[str]) -> str | None:
+    """The one of `secrets` that the Authorization header holds."""
     scheme, _, given = headers.get("authorization", "").partition(" ")
     offered = given.strip().encode("latin-1")
-    return scheme.lower() == "bearer" and any(hmac.compare_digest(offered, secret.encode()) for secret in secrets)
+    matches = (secret for secret in secrets if hmac.compare_digest(offered, secret.encode()))
+    return next(matches, None) if scheme.lower() == "bearer" else None
 
 
 def check_worker(headers: Headers, join_token: str) -> None:
     """Raises `RequestError` unless the worker that dialled may join."""
-    if not bears(headers, [join_token]):
+    if not borne(headers, [join_token]):
         message = "The join token is wrong or missing. Pass the controller's own with --join-token."
         raise RequestError(Problem(401, "invalid_join_token", message))
+    check_protocol(headers, "worker")
+
+
+def check_protocol(headers: Headers, caller: str) -> None:
     stated = headers.get(PROTOCOL_HEADER, "")
     version = int(stated) if stated.isdecimal() and len(stated) < 10 else -1
     if not PROTOCOL_VERSION - 1 <= version <= PROTOCOL_VERSION:
-        older = "controller" if version > PROTOCOL_VERSION else "worker"
+        older = "controller" if version > PROTOCOL_VERSION else caller
         message = (
-            f"The worker speaks protocol {version} and the controller {PROTOCOL_VERSION}. "
+            f"The {caller} speaks protocol {version} and the controller {PROTOCOL_VERSION}. "
             f"Upgrade Muster on the {older}."
         )
         raise RequestError(Problem(426, "protocol_mismatch", message))

@@ -7,8 +7,10 @@ from typing import Any
 
 import msgspec
 
-from common.errors import Problem, RequestError
+from common.errors import Problem, RequestError, excerpt
 from common.features import PLAIN_TEXT
+from common.link import Link
+from common.messages import Drain
 from common.status import WorkerStatus
 
 logger = logging.getLogger(__name__)
@@ -23,6 +25,7 @@ class Member:
     name: str
     instance: str
     address: str
+    link: Link | None = None  # once it is accepted
     status: WorkerStatus | None = None
     last_heard: float = 0.0
     lost: bool = False
@@ -46,10 +49,28 @@ class Registry:
             models = ", ".join(status.models)
             logger.info("Worker %s at %s is %s: %s.", member.name, member.address, status.state, models)
         member.status, member.last_heard = status, time.monotonic()
+        # Of two links from one worker, the one that outlasts the other speaks for it.
+        if (holder := self._members.get(member.name)) is None or holder.lost:
+            self._members[member.name] = member
+
+    def drain(self, name: str) -> None:
+        member = self._members.get(name)
+        if member is None or member.link is None or member.lost:
+            linked = ", ".join(name for name, member in sorted(self._members.items()) if not member.lost)
+            message = (
+                f"No worker named {excerpt(name)} is linked to this controller. Those that are: {linked or 'none'}."
+            )
+            raise RequestError(Problem(404, "worker_not_found", message))
+        member.link.send(Drain())
 
     def lose(self, member: Member, reason: str) -> None:
         member.lost = True
-        if self._members.get(member.name) is member:  # otherwise it is already back, on a newer link
+        if self._members.get(member.name) is not member:  # it is already back, on a newer link
+            return
+        if member.status and member.status.state == "draining":
+            logger.info("Worker %s has left.", member.name)
+            del self._members[member.name]
+        else:
             logger.info("Worker %s is lost: %s.", member.name, reason)
 
     def describe(self) -> list[dict[str, Any]]:
@@ -74,6 +95,7 @@ def _describe(member: Member, status: WorkerStatus) -> dict[str, Any]:
         "running": 0 if member.lost else status.running,
         "limit": status.limit,
         "address": member.address,
+        "boot": status.boot,
         "last_heartbeat_s": round(time.monotonic() - member.last_heard, 1),
         "features": sorted(able.features) if able else [],
         "resumes": bool(able and able.vocabulary),

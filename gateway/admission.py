@@ -1,5 +1,7 @@
 """Why no worker will ever take a request, in words that its caller can act on."""
 
+import time
+
 from common.errors import Problem, RequestError, excerpt
 from gateway.fleet import Fleet
 from gateway.job import Job
@@ -19,15 +21,19 @@ def unknown_model(fleet: Fleet, model: str) -> RequestError:
 
 
 def refusal(fleet: Fleet, job: Job) -> Problem | None:
-    """None if the job may wait: for a worker that can serve it, which marks it as servable, or one still loading."""
+    """None if the job may wait: for a worker that can serve it, which marks it as servable, or one that is
+    still loading, or that has drained and may be restarting.
+    """
     statuses = [worker.status for worker in fleet.workers_of(job.request.model) if job.may_use(worker.status.name)]
     declared = [(status, status.capabilities.features) for status in statuses if status.capabilities]
     able = [status for status, features in declared if job.needs.keys() <= features]
-    job.is_servable = any(status.state != "lost" for status in able)
-    if job.is_servable or len(declared) < len(statuses):
+    job.is_servable = any(status.state in ("loading", "ready") for status in able)
+    if job.is_servable or len(declared) < len(statuses) or any(status.state == "draining" for status in able):
         return None
     if declared and not able:
         return _unsupported(job, [features for _, features in declared])
+    if (listed := fleet.models.get(job.request.model)) and time.monotonic() < listed.expected_back_until:
+        return None
     model = excerpt(job.request.model)
     who = f"Every worker of {model}" if job.pinned_to is None else f"The worker {excerpt(job.pinned_to)} of {model}"
     return Problem(503, "no_worker", f"{who} is away. Try again shortly, or start one with launch-worker.")

@@ -1,21 +1,19 @@
 """The gateway's routes: workers' links, the API, and health."""
 
-import contextlib
-
 from fastapi import FastAPI, Response, WebSocket
 from starlette.middleware.cors import CORSMiddleware
 
 from common.errors import Problem, RequestError
-from common.link import LinkLostError
+from common.link import Link, LinkLostError, LinkSilentError
 from common.messages import GATEWAY_PATH, Heartbeat, LinkMessage
 from common.status import WorkerStatus
 from common.web import accept_link, check_worker, json_response, new_app
 from gateway.api.images import ImageSource
 from gateway.api.openai.routes import openai_routes
-from gateway.dispatcher import Dispatcher
-from gateway.fleet import Worker
+from gateway.dispatcher import CLOSING, Dispatcher
 from gateway.guard import REQUEST_ID_HEADER, WORKER_HEADER, Guard
 from gateway.settings import GatewaySettings
+from gateway.worker import Worker
 
 
 def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI:
@@ -37,6 +35,8 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
 
     @app.api_route("/ready", methods=["GET", "HEAD"])
     async def ready() -> Response:
+        if dispatcher.is_closing:
+            raise RequestError(CLOSING)
         if not dispatcher.fleet.ready:
             raise RequestError(Problem(503, "no_worker", "No worker is serving. Start one with launch-worker."))
         return json_response({"status": "ready"})
@@ -44,21 +44,26 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
     @app.websocket(GATEWAY_PATH)
     async def worker_link(websocket: WebSocket) -> None:
         check_worker(websocket.headers, settings.join_token)
-        link = await accept_link(websocket)
-        worker: Worker | None = None
-
-        def on_message(message: LinkMessage) -> None:
-            nonlocal worker
-            if worker:
-                dispatcher.hear(worker, message)
-            elif isinstance(message, WorkerStatus):
-                worker = dispatcher.join(link, message)
-
-        try:
-            with contextlib.suppress(LinkLostError):
-                await link.run(on_message, Heartbeat)
-        finally:
-            if worker:
-                dispatcher.leave(worker)
+        await serve_worker(dispatcher, await accept_link(websocket))
 
     return app
+
+
+async def serve_worker(dispatcher: Dispatcher, link: Link) -> None:
+    worker: Worker | None = None
+
+    def on_message(message: LinkMessage) -> None:
+        nonlocal worker
+        if worker:
+            dispatcher.hear(worker, message)
+        elif isinstance(message, WorkerStatus):
+            worker = dispatcher.join(link, message)
+
+    fell_silent = False
+    try:
+        await link.run(on_message, Heartbeat)
+    except LinkLostError as loss:
+        fell_silent = isinstance(loss, LinkSilentError)
+    finally:
+        if worker:
+            dispatcher.leave(worker, fell_silent=fell_silent)

@@ -1,41 +1,15 @@
 """The workers linked to this gateway, and the models that they have offered."""
 
-import math
 import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable
+from dataclasses import dataclass
 
-from common.link import Link
-from common.status import WorkerStatus, slots_held
+from common import limits
+from common.status import Activity, WorkerStatus
 from gateway.job import Job
+from gateway.worker import Worker
 
-
-@dataclass(eq=False)
-class Worker:
-    link: Link
-    status: WorkerStatus
-    jobs: dict[str, Job] = field(default_factory=dict)
-    in_flight: int = 0  # slots, by our own count: a heartbeat's is a second old
-    said_busy: bool = False  # another gateway took the slots that we thought were free
-
-    @property
-    def has_room(self) -> bool:
-        return not self.said_busy and self.in_flight < self.status.limit
-
-    @property
-    def context_length(self) -> float:
-        """One that states none is given any prompt, and judges for itself."""
-        able = self.status.capabilities
-        return (able.context_length or math.inf) if able else 0
-
-    def slots_for(self, job: Job) -> int:
-        return slots_held(len(job.progress), job.open_choices, self.status.limit)
-
-    def can_serve(self, job: Job) -> bool:
-        status = self.status
-        if status.state != "ready" or status.capabilities is None or not job.may_use(status.name):
-            return False
-        return self.context_length > job.needs_context_over and job.fits(status.capabilities)
+_MOST_KINDS = 256
 
 
 @dataclass
@@ -43,50 +17,87 @@ class Model:
     name: str
     created: int
     context_length: int | None = None
+    reply_tokens: float = 200.0  # a running mean
+    expected_back_until: float = 0.0  # a worker that drained may only be restarting
 
 
 class Fleet:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}  # a model stays listed while its workers are away
-        self._workers: dict[str, list[Worker]] = {}
+        self.workers: dict[Worker, None] = {}
+        self._by_model: dict[str, list[Worker]] = {}
+        self._able: dict[Hashable, list[Worker]] = {}
 
     @property
     def ready(self) -> list[Worker]:
-        linked = dict.fromkeys(worker for workers in self._workers.values() for worker in workers)
-        return [worker for worker in linked if worker.status.state == "ready"]
+        return [worker for worker in self.workers if worker.status.state == "ready"]
 
     def workers_of(self, model: str) -> list[Worker]:
         """Those that are not ready, too."""
-        return self._workers.get(model, [])
+        return self._by_model.get(model, [])
+
+    def able_to_serve(self, job: Job) -> list[Worker]:
+        """Those that are set aside count only if there is no other."""
+        if (able := self._able.get(kind := job.kind)) is None:
+            if len(self._able) >= _MOST_KINDS:
+                self._able.clear()
+            able = [worker for worker in self.workers_of(job.request.model) if worker.can_serve(job)]
+            able = self._able[kind] = [worker for worker in able if not worker.health.is_resting] or able
+        return able
 
     def knows(self, model: str) -> bool:
-        return model in self.models or model in self._workers
+        return model in self.models or model in self._by_model
 
     def add(self, worker: Worker) -> None:
+        self.workers[worker] = None
         for model in worker.status.models:
-            self._workers.setdefault(model, []).append(worker)
+            self._by_model.setdefault(model, []).append(worker)
         self._relist(worker.status.models)
 
     def remove(self, worker: Worker) -> None:
+        del self.workers[worker]
         for model in worker.status.models:
-            self._workers[model].remove(worker)
-            if not self._workers[model]:
-                del self._workers[model]
+            self._by_model[model].remove(worker)
+            if not self._by_model[model]:
+                del self._by_model[model]
+            if worker.status.state == "draining" and model in self.models:
+                self.models[model].expected_back_until = time.monotonic() + limits.RETURN_SECONDS
         self._relist(worker.status.models)
 
     def update(self, worker: Worker, status: WorkerStatus) -> bool:
         """Takes in a heartbeat. True if it changes what the worker can serve."""
         old = worker.status
-        if (old.state, old.models, old.capabilities) == (status.state, status.models, status.capabilities):
-            worker.status = status
-            return False
-        self.remove(worker)
+        if has_changed := (old.state, old.models, old.capabilities) != (
+            status.state,
+            status.models,
+            status.capabilities,
+        ):
+            self.remove(worker)
         worker.status = status
-        self.add(worker)
-        return True
+        if has_changed:
+            self.add(worker)
+        worker.recount()
+        return has_changed
+
+    def reconsider(self) -> None:
+        """After a worker has been set aside or has rested."""
+        self._able.clear()
+
+    def assume_speeds(self, model: str) -> None:
+        """A worker that states none is taken to be as fast as the fastest, so that it gets requests to be timed by."""
+        workers = self.workers_of(model)
+        prefill = max((worker.status.activity.prefill_tokens_per_s or 0 for worker in workers), default=0)
+        decode = max((worker.status.activity.decode_tokens_per_s or 0 for worker in workers), default=0)
+        best = Activity(prefill_tokens_per_s=prefill or 20 * (decode or 50), decode_tokens_per_s=decode or 50)
+        for worker in workers:
+            worker.assumed, stated = best, worker.status.activity
+            if not stated.prefill_tokens_per_s or not stated.decode_tokens_per_s:
+                worker.recount()
 
     def _relist(self, names: Iterable[str]) -> None:
+        self.reconsider()
         for name in names:
+            self.assume_speeds(name)
             if loaded := [able for worker in self.workers_of(name) if (able := worker.status.capabilities)]:
                 model = self.models.setdefault(name, Model(name, int(time.time())))
                 model.context_length = max(able.context_length or 0 for able in loaded) or None

@@ -8,7 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common.addresses import is_loopback
 from common.errors import Problem, excerpt
-from common.web import bears, error_response
+from common.web import borne, error_response
 from gateway.settings import GatewaySettings
 
 REQUEST_ID_HEADER = "x-request-id"
@@ -23,8 +23,7 @@ class Guard:
 
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
-        self._keys = settings.api_keys
-        self._admin_key = settings.admin_key
+        self._settings = settings
         self._hosts = {_host_name(host) or host for host in settings.allowed_hosts}
         self._origins = set(settings.allowed_origins)
 
@@ -40,12 +39,13 @@ class Guard:
             await send(message)
 
         headers = Headers(scope=scope)
-        problem = self._check_route_taken(headers) or self._check_key(scope["path"], headers)
+        key = scope["state"]["caller"] = borne(headers, self._settings.api_keys) or ""
+        problem = self._check_route_taken(headers) or self._check_key(scope["path"], headers, key)
         return await (error_response(problem) if problem else self._app)(scope, receive, send_with_id)
 
     def _check_route_taken(self, headers: Headers) -> Problem | None:
         """Without a key, being on this machine is the credential, so a web page or a proxy must not borrow it."""
-        keyless = not self._keys
+        keyless = not self._settings.api_keys
         host, origin = headers.get("host", ""), headers.get("origin")
         name = _host_name(host)
         if (keyless or self._hosts) and not (is_loopback(name) or self._hosts & {name, "*"}):
@@ -62,11 +62,11 @@ class Guard:
             return Problem(403, "forwarded_without_key", message)
         return None
 
-    def _check_key(self, path: str, headers: Headers) -> Problem | None:
+    def _check_key(self, path: str, headers: Headers, key: str) -> Problem | None:
         if WORKER_HEADER in headers:
             message = f"Only the admin key may choose a worker. Send the request without `{WORKER_HEADER}`."
-            return None if bears(headers, [self._admin_key]) else Problem(403, "admin_key_required", message)
-        if not self._keys or path in _NEED_NO_KEY or bears(headers, self._keys):
+            return None if borne(headers, [self._settings.admin_key]) else Problem(403, "admin_key_required", message)
+        if key or not self._settings.api_keys or path in _NEED_NO_KEY:
             return None
         fault = "wrong" if "authorization" in headers else "missing"
         message = f"The API key is {fault}. Send `Authorization: Bearer KEY` with a key of this cluster."

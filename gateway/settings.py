@@ -3,8 +3,10 @@ from dataclasses import dataclass
 from gateway.routing import DispatchMethod
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class GatewaySettings:
+    """The token and the keys may change while it runs, as a controller says."""
+
     join_token: str
     admin_key: str
     api_keys: tuple[str, ...] = ()  # none: keyless, for callers on this machine only

@@ -1,24 +1,27 @@
 """The commands."""
 
-import asyncio
-import contextlib
 import dataclasses
-import resource
-import signal
-import sys
-from collections.abc import Callable, Coroutine
 from typing import Annotated, Any
 
 import typer
-import uvloop
 from typer.core import TyperCommand
 
-from common.addresses import base_url
 from common.errors import SetupError
-from common.logs import start_logging
 from muster import __version__
 from muster.cluster import each_model, run_cluster
-from muster.flags import ClientFlags, ClusterFlags, ControllerFlags, DialFlags, ModelFlags, comma_list, with_flag_groups
+from muster.drain import drain
+from muster.flags import (
+    ClientFlags,
+    ClusterFlags,
+    ControllerFlags,
+    DialFlags,
+    GatewayFlags,
+    LocalFlags,
+    ModelFlags,
+    with_flag_groups,
+)
+from muster.replica import run_gateway
+from muster.signals import run_client, run_server
 from muster.verify.command import VerifyFlags, verify
 from muster.worker_settings import worker_settings
 from workers.supervisor import supervise
@@ -42,7 +45,7 @@ def _new_command() -> typer.Typer:
     return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-muster, launch_controller, launch_worker = _new_command(), _new_command(), _new_command()
+muster, launch_controller, launch_gateway, launch_worker = (_new_command() for _ in range(4))
 
 
 @muster.callback(invoke_without_command=True, no_args_is_help=True)
@@ -67,7 +70,7 @@ def _up(
     if not paths and not model.upstream and ":" not in model.backend:
         paths = [DEFAULT_MODEL]
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
-    _run(lambda: run_cluster(cluster, controller, each_model(paths, model)))
+    run_server(lambda closing: run_cluster(cluster, controller, each_model(paths, model), closing))
 
 
 @muster.command("verify")
@@ -83,14 +86,32 @@ def _verify(
         if failed := await verify(model, options, client):
             raise SetupError(f"These workers of {model} do not agree with the reference: {', '.join(failed)}.")
 
-    _run(check, interrupted_status=130)
+    run_client(check)
+
+
+@muster.command("drain")
+@with_flag_groups
+def _drain(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The worker's name.")],
+    client: ClientFlags,
+    wait: Annotated[bool, typer.Option(envvar="MUSTER_WAIT", help="Return only once it has left.")] = True,
+) -> None:
+    """Have a worker hand over or finish its replies, and leave."""
+    run_client(lambda: drain(name, client, wait=wait))
 
 
 @launch_controller.command()
 @with_flag_groups
 def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags) -> None:
     """Start a cluster's controller, with a gateway on the same port."""
-    _run(lambda: run_cluster(cluster, controller, []))
+    run_server(lambda closing: run_cluster(cluster, controller, [], closing))
+
+
+@launch_gateway.command()
+@with_flag_groups
+def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags) -> None:
+    """Start one more gateway for a cluster."""
+    run_server(lambda closing: run_gateway(local, gateway, dial, closing))
 
 
 @launch_worker.command(cls=_WithRest)
@@ -98,38 +119,4 @@ def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags) -> No
 def _launch_worker(context: typer.Context, model: ModelFlags, dial: DialFlags, cluster: ClusterFlags) -> None:
     """Serve a model from this machine, as a worker of a cluster. Flags after `--` go to vllm serve."""
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
-    addresses = comma_list(dial.controller_address) or ("",)
-    _run(lambda: supervise(worker_settings(cluster, model, tuple(map(base_url, addresses)))))
-
-
-def _run(start: Callable[[], Coroutine[Any, Any, None]], interrupted_status: int = 0) -> None:
-    """Runs until a signal asks it to stop. A fault that the user can mend is one line and status 1."""
-
-    async def until_signal() -> int:
-        work = asyncio.create_task(start())
-
-        def stop() -> None:
-            if not work.cancelling():  # a second Ctrl-C must not cut the clean-up short
-                work.cancel()
-
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop)
-        with contextlib.suppress(asyncio.CancelledError):
-            await work
-        return interrupted_status if work.cancelled() else 0
-
-    start_logging()
-    _allow_many_connections()
-    try:
-        sys.exit(uvloop.run(until_signal()))
-    except* SetupError as failures:
-        print(f"error: {failures.exceptions[0]}", file=sys.stderr)
-        raise SystemExit(1) from None
-
-
-def _allow_many_connections() -> None:
-    """A full queue alone is more sockets than the usual limit of 256 or 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 10_240 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
-    with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+    run_server(lambda closing: supervise(worker_settings(cluster, model, dial.urls()), closing))

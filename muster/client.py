@@ -1,17 +1,17 @@
 """What the commands and `Runtime` share as callers of a running cluster."""
 
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import httpx
 import msgspec
 
-from common.addresses import base_url
+from common import tls
 from common.errors import Problem, RequestError, SetupError, first_line
 from common.secrets import ADMIN_KEY
 from muster.credentials import checked_secret, secret_store
-from muster.flags import ClientFlags, comma_list
+from muster.flags import ClientFlags
 
 Json = dict[str, Any]
 
@@ -36,17 +36,22 @@ def unless_error(body: Json, status: int) -> Json:
 
 @asynccontextmanager
 async def admin_client(flags: ClientFlags) -> AsyncIterator[httpx.AsyncClient]:
-    """Trouble that the block lets through becomes a `SetupError`."""
-    url = base_url(next(iter(comma_list(flags.controller_address)), ""))
+    """To the first controller that answers. Trouble that the block lets through becomes a `SetupError`."""
+    *preferred, url = flags.urls()
     if not (key := checked_secret("--admin-key", flags.admin_key) or secret_store(flags).find(ADMIN_KEY)):
         raise SetupError("This needs the controller's admin key. Pass --admin-key, or run it on that machine.")
     # A transport of our own takes no proxy from the environment.
-    options: Json = {"timeout": NO_READ_TIMEOUT, "transport": httpx.AsyncHTTPTransport()}
+    options: Json = {"timeout": NO_READ_TIMEOUT, "transport": httpx.AsyncHTTPTransport(tls.trust(flags.ca_certs))}
     try:
         async with httpx.AsyncClient(base_url=url, headers={"authorization": f"Bearer {key}"}, **options) as http:
+            for other in preferred:
+                with suppress(httpx.HTTPError):
+                    await http.get(f"{other}/health", timeout=5)
+                    http.base_url = httpx.URL(url := other)
+                    break
             yield http
     except httpx.HTTPError as error:
-        message = f"Cannot reach the controller at {url} ({first_line(error)}). Correct --controller-address."
-        raise SetupError(message) from None
+        cause = f"Cannot reach the controller at {url} ({first_line(error)})"
+        raise SetupError(f"{cause}. Check --controller-address, and any --ssl-ca-certs.") from None
     except RequestError as error:
         raise SetupError(str(error)) from None

@@ -1,26 +1,26 @@
 """Running a controller, a gateway and this machine's workers together."""
 
 import asyncio
+import contextlib
 import dataclasses
-import logging
 from collections.abc import Callable
 
 import msgspec
 
 from common.addresses import is_loopback
 from common.errors import SetupError
+from controller.addresses import AddressBook
+from controller.store.redis_store import RedisStore
 from gateway.fleet import Fleet
-from gateway.settings import GatewaySettings
-from muster.credentials import Credentials, controller_credentials
-from muster.flags import ClusterFlags, ControllerFlags, ModelFlags, comma_list
-from muster.listener import check_certificate, listen
+from muster.credentials import Credentials, controller_credentials, secret_store, stored_secrets
+from muster.flags import ClusterFlags, ControllerFlags, ModelFlags
+from muster.front import advertised_url, close_gracefully, gateway_settings, listening
 from muster.server import serving
+from muster.sharing import Sharing
 from muster.welcome import Endpoint, welcome
 from muster.worker_settings import worker_settings
 from workers.settings import WorkerSettings
 from workers.supervisor import supervise
-
-logger = logging.getLogger(__name__)
 
 
 def print_welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model: str | None) -> None:
@@ -31,41 +31,36 @@ async def run_cluster(
     cluster: ClusterFlags,
     flags: ControllerFlags,
     models: list[ModelFlags],
+    closing: asyncio.Event,
     on_up: Callable[[Endpoint, Credentials, str | None, str | None], None] = print_welcome,
 ) -> None:
-    """Serves until cancelled. `on_up` is also told the first model's path and name."""
-    check_certificate(flags.ssl_certfile, flags.ssl_keyfile)
-    with listen(flags.host, flags.port) as listener:
-        host, port = listener.getsockname()[:2]
-        endpoint = Endpoint(host, port, secure=flags.ssl_certfile is not None)
-        credentials = controller_credentials(cluster, flags, on_loopback=is_loopback(host))
-        if not is_loopback(host) and not endpoint.secure:
-            logger.warning("Traffic is not encrypted. On a network that you do not trust, pass --ssl-certfile.")
-        settings = GatewaySettings(
-            join_token=credentials.join_token,
-            admin_key=credentials.admin_key,
-            api_keys=credentials.api_keys,
-            allowed_hosts=comma_list(flags.allowed_hosts),
-            allowed_origins=tuple(origin.rstrip("/").lower() for origin in comma_list(flags.allowed_origins)),
-            allowed_image_hosts=comma_list(flags.allowed_image_hosts),
-            dispatch_method=flags.dispatch_method,
-            max_queue=flags.max_queue,
-            queue_timeout=flags.queue_timeout,
-        )
-        workers = [
-            _local(worker_settings(cluster, model, (endpoint.local_url,)), flags, sharing=len(models))
-            for model in models
-        ]
+    """Serves until `closing` is set. `on_up` is also told the first model's path and name."""
+    async with contextlib.AsyncExitStack() as stack:
+        listener, endpoint = stack.enter_context(listening(flags))
+        on_loopback, addresses = is_loopback(endpoint.host), AddressBook()
+        workers = [_local(worker_settings(cluster, each, (endpoint.local_url,)), flags, len(models)) for each in models]
+        shared = None
+        if flags.redis_url:
+            redis = await stack.enter_async_context(contextlib.aclosing(RedisStore(flags.redis_url, cluster.ca_certs)))
+            shared, addresses.own = Sharing(redis, secret_store(cluster)), advertised_url(flags, endpoint)
+            await shared.settle_secrets(stored_secrets(cluster, flags, on_loopback=on_loopback))
+        credentials = controller_credentials(cluster, flags, on_loopback=on_loopback)
+        settings = gateway_settings(flags, credentials.join_token, credentials.admin_key, credentials.api_keys)
         async with (
-            serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile) as dispatcher,
+            serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile, addresses) as dispatcher,
             asyncio.TaskGroup() as tasks,
         ):
-            for worker in workers:
-                tasks.create_task(supervise(worker))
+            # These workers are not drained at the end: the gateway's requests need them to the last.
+            beside = [tasks.create_task(supervise(worker, asyncio.Event())) for worker in workers]
+            if shared:
+                beside.append(tasks.create_task(shared.keep_in_touch(addresses, settings)))
             names = [await _served_name(dispatcher.fleet, worker) for worker in workers]
             first = (None if workers[0].upstream else workers[0].model_path, names[0]) if workers else (None, None)
             on_up(endpoint, credentials, *first)
-            await asyncio.Future()
+            await closing.wait()
+            await close_gracefully(dispatcher)
+            for task in beside:
+                task.cancel()
 
 
 def each_model(paths: list[str], flags: ModelFlags) -> list[ModelFlags]:
@@ -79,10 +74,10 @@ def each_model(paths: list[str], flags: ModelFlags) -> list[ModelFlags]:
     ]
 
 
-def _local(settings: WorkerSettings, flags: ControllerFlags, sharing: int) -> WorkerSettings:
+def _local(settings: WorkerSettings, flags: ControllerFlags, models: int) -> WorkerSettings:
     return msgspec.structs.replace(
         settings,
-        memory_share=settings.memory_share / sharing,
+        memory_share=settings.memory_share / models,
         pinned_certificate=str(flags.ssl_certfile) if flags.ssl_certfile else None,
     )
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from common.errors import SetupError
 from common.secrets import ADMIN_KEY, API_KEY, JOIN_TOKEN, SecretStore, default_state_folder, is_usable_secret
-from muster.flags import ClientFlags, ClusterFlags, ControllerFlags, comma_list
+from muster.flags import ClusterFlags, GatewayFlags, LocalFlags, comma_list
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Credentials:
     from_state_folder: frozenset[str]  # those that the user has yet to learn, and that may be printed
 
 
-def secret_store(cluster: ClusterFlags | ClientFlags) -> SecretStore:
+def secret_store(cluster: LocalFlags) -> SecretStore:
     try:
         return SecretStore((cluster.state_dir or default_state_folder()).expanduser().absolute())
     except RuntimeError:
@@ -28,16 +28,39 @@ def checked_secret(flag: str, secret: str | None) -> str | None:
     return secret
 
 
-def controller_credentials(cluster: ClusterFlags, flags: ControllerFlags, *, on_loopback: bool) -> Credentials:
-    store, given_keys = secret_store(cluster), comma_list(flags.api_keys)
-    for key in given_keys or ([] if flags.api_keys is None else [""]):
-        checked_secret("--api-keys", key)
+def api_keys_for(store: SecretStore, flags: GatewayFlags, *, on_loopback: bool) -> tuple[str, ...]:
+    if not _has_key(store, flags, on_loopback):
+        return ()
+    # Made even beside given keys: an API that has had a key must not open up when the flag is forgotten.
+    stored_key = store.find_or_create(API_KEY)
+    return comma_list(flags.api_keys) or (stored_key,)
+
+
+def stored_secrets(cluster: ClusterFlags, flags: GatewayFlags, *, on_loopback: bool) -> list[str]:
+    """The names of those that a controller needs from its state folder."""
+    needs = {
+        JOIN_TOKEN: cluster.join_token is None,
+        ADMIN_KEY: flags.admin_key is None,
+        API_KEY: _has_key(secret_store(cluster), flags, on_loopback),
+    }
+    return [name for name, is_needed in needs.items() if is_needed]
+
+
+def controller_credentials(cluster: ClusterFlags, flags: GatewayFlags, *, on_loopback: bool) -> Credentials:
+    store = secret_store(cluster)
+    api_keys = api_keys_for(store, flags, on_loopback=on_loopback)
     join_token = checked_secret("--join-token", cluster.join_token) or store.find_or_create(JOIN_TOKEN)
     admin_key = checked_secret("--admin-key", flags.admin_key) or store.find_or_create(ADMIN_KEY)
-    api_keys = given_keys
-    if given_keys or not on_loopback or store.find(API_KEY):
-        # Made even beside given keys: an API that has had a key must not open up when the flag is forgotten.
-        stored_key = store.find_or_create(API_KEY)
-        api_keys = given_keys or (stored_key,)
-    stored = frozenset({join_token, *api_keys}) - {cluster.join_token, *given_keys}
+    stored = frozenset({join_token, *api_keys}) - {cluster.join_token, *comma_list(flags.api_keys)}
     return Credentials(join_token, admin_key, api_keys, stored)
+
+
+def given_api_keys(flags: GatewayFlags) -> tuple[str, ...]:
+    keys = comma_list(flags.api_keys)
+    for key in keys or ([] if flags.api_keys is None else [""]):
+        checked_secret("--api-keys", key)
+    return keys
+
+
+def _has_key(store: SecretStore, flags: GatewayFlags, on_loopback: bool) -> bool:
+    return bool(given_api_keys(flags) or not on_loopback or store.find(API_KEY))

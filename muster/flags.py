@@ -10,6 +10,8 @@ from typing import Any, Literal
 
 import typer
 
+from common import tls
+from common.addresses import base_url
 from gateway.routing import DispatchMethod
 from gateway.settings import GatewaySettings
 from workers.settings import BACKENDS, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS
@@ -20,13 +22,24 @@ def flag(default: Any, help: str, **options: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class ClusterFlags:
+class LocalFlags:
     state_dir: Path | None = flag(None, "Where secrets are kept.", show_default="~/.local/state/muster")
+    ssl_ca_certs: Path | None = flag(None, "A private authority's certificates in PEM, to trust when dialling.")
+
+    @property
+    def ca_certs(self) -> str | None:
+        path = str(self.ssl_ca_certs.absolute()) if self.ssl_ca_certs else None
+        tls.trust(path)  # a bad file is found at the start
+        return path
+
+
+@dataclass(frozen=True)
+class ClusterFlags(LocalFlags):
     join_token: str | None = flag(None, "The secret with which workers join.", show_default="in the state folder")
 
 
 @dataclass(frozen=True)
-class ControllerFlags:
+class GatewayFlags:
     host: str = flag("127.0.0.1", "The address to listen on; 0.0.0.0 lets other machines in.")
     port: int = flag(8000, "The port to listen on.", min=0, max=65535)
     admin_key: str | None = flag(None, "The secret for the /admin routes.", show_default="in the state folder")
@@ -41,6 +54,14 @@ class ControllerFlags:
     allowed_image_hosts: str | None = flag(None, "Hosts from which image URLs are fetched, with commas between.")
     ssl_certfile: Path | None = flag(None, "A certificate in PEM, to serve HTTPS.")
     ssl_keyfile: Path | None = flag(None, "The certificate's private key.")
+    advertise_address: str | None = flag(
+        None, "The URL at which workers reach this process, when others name it.", show_default="a guess"
+    )
+
+
+@dataclass(frozen=True)
+class ControllerFlags(GatewayFlags):
+    redis_url: str | None = flag(None, "A Redis that several controllers share, such as redis://host:6379/0.")
 
 
 @dataclass(frozen=True)
@@ -75,12 +96,13 @@ class ModelFlags:
 class DialFlags:
     controller_address: str = flag("http://127.0.0.1:8000", "The controller's URL; several with commas between.")
 
+    def urls(self) -> tuple[str, ...]:
+        return tuple(map(base_url, comma_list(self.controller_address) or ("",)))
+
 
 @dataclass(frozen=True)
-class ClientFlags:
-    controller_address: str = flag(DialFlags.controller_address, "The controller's URL.")
+class ClientFlags(LocalFlags, DialFlags):
     admin_key: str | None = flag(None, "The controller's admin key.", show_default="in the state folder")
-    state_dir: Path | None = flag(None, "Where secrets are kept.", show_default="~/.local/state/muster")
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import tempfile
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from os import PathLike, fspath
@@ -53,6 +54,7 @@ class Runtime:
                 )
             )
             self._running = stack.pop_all()
+        weakref.finalize(self, self._running.close)  # also at exit, while its thread can still be joined
         return self
 
     def stop(self) -> None:

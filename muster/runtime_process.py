@@ -1,5 +1,6 @@
 """The process behind a `Runtime`: `muster up`, with options from Python in place of flags."""
 
+import asyncio
 import dataclasses
 import json
 import os
@@ -11,7 +12,7 @@ from typing import Any
 import msgspec
 import uvloop
 
-from common.errors import SetupError
+from common.errors import SetupError, first_of
 from muster.cluster import run_cluster
 from muster.credentials import Credentials
 from muster.flags import ClusterFlags, ControllerFlags, ModelFlags
@@ -60,6 +61,6 @@ def main(encoded_order: bytes, on_ready: Callable[[str], None]) -> None:
         on_ready(json.dumps([endpoint.local_url, next(iter(credentials.api_keys), None), name]))
 
     try:
-        uvloop.run(run_cluster(cluster, controller, [model], on_up))
+        uvloop.run(run_cluster(cluster, controller, [model], asyncio.Event(), on_up))
     except* SetupError as failures:
-        raise failures.exceptions[0] from None
+        raise first_of(failures) from None

@@ -1,4 +1,4 @@
-"""A controller and a gateway on one port."""
+"""A gateway, and perhaps a controller on the same port."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,12 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from common import limits
-from common.errors import Problem
 from common.link import FRAME_BYTES
-from common.messages import CONTROLLER_PATH
+from common.messages import CONTROLLER_PATH, REPLICA_PATH
+from controller.addresses import AddressBook
 from controller.app import ADMIN_PATH, create_controller
 from gateway.app import create_gateway
-from gateway.dispatcher import Dispatcher
+from gateway.dispatcher import CLOSING, Dispatcher
 from gateway.settings import GatewaySettings
 from muster.connections import HttpProtocol
 
@@ -32,11 +32,13 @@ async def serving(
     settings: GatewaySettings,
     certfile: Path | None = None,
     keyfile: Path | None = None,
+    addresses: AddressBook | None = None,
 ) -> AsyncIterator[Dispatcher]:
+    """With `addresses`, it is a controller too."""
     dispatcher = Dispatcher(settings)
-    controller = create_controller(join_token=settings.join_token, admin_key=settings.admin_key)
+    gateway = create_gateway(dispatcher, settings)
     config = uvicorn.Config(
-        _one_port(controller, create_gateway(dispatcher, settings)),
+        _one_port(create_controller(settings, addresses) if addresses else gateway, gateway),
         interface="asgi3",
         http=HttpProtocol,
         ws="websockets-sansio",
@@ -58,7 +60,7 @@ async def serving(
     try:
         yield dispatcher
     finally:
-        dispatcher.fail_all(Problem(503, "shutting_down", "The gateway is shutting down. Send the request again."))
+        dispatcher.fail_all(CLOSING)
         server.should_exit = True
         await running
 
@@ -66,7 +68,7 @@ async def serving(
 def _one_port(controller: ASGIApp, gateway: ASGIApp) -> ASGIApp:
     async def route(scope: Scope, receive: Receive, send: Send) -> None:
         path = scope["path"] = scope["path"].rstrip("/") or "/"
-        is_controllers = path == CONTROLLER_PATH or path.startswith(f"{ADMIN_PATH}/")
+        is_controllers = path in (CONTROLLER_PATH, REPLICA_PATH) or path.startswith(f"{ADMIN_PATH}/")
         await (controller if is_controllers else gateway)(scope, receive, send)
 
     return route

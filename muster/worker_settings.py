@@ -42,6 +42,7 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         controllers=controllers,
         join_token=checked_secret("--join-token", cluster.join_token),
         state_dir=state_dir,
+        ca_certs=cluster.ca_certs,
         name=flags.name or f"{host}-{instance[:4]}",
         instance=instance,
         model_path=flags.model_path or "",

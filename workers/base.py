@@ -1,24 +1,24 @@
 """Everything about a worker that is not its backend."""
 
 import asyncio
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from typing import ClassVar
-from urllib.parse import urljoin
 
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
+from common.errors import first_of
 from common.generation import Choice, Delta, Request
-from common.link import Link
-from common.messages import CONTROLLER_PATH, GATEWAY_PATH, Directory, LinkMessage
 from common.status import Activity, Capabilities, State, WorkerStatus
-from workers.dialer import Dialer
+from workers.membership import Membership
 from workers.session import Session
 from workers.settings import WorkerSettings
 from workers.slots import Slots
+from workers.stopwatch import Stopwatch
 
 
 class BaseModelWorker(ABC):
-    """Joins the cluster, sends heartbeats, limits concurrency and cancels; a subclass runs the model.
+    """Joins the cluster, sends heartbeats, limits concurrency, cancels and drains; a subclass runs the model.
 
     Every method is called on the event loop that serves the links, and must not block it.
     """
@@ -31,10 +31,9 @@ class BaseModelWorker(ABC):
         self._is_reachable = True
         self._slots = Slots(settings.limit)
         self._capabilities: Capabilities | None = None
-        self._gateways: set[str] = set()
-        self._gateway_links: set[Link] = set()
-        self._controller_links: set[Link] = set()
-        self._ready = asyncio.Event()
+        self.stopwatch = Stopwatch()
+        self._boot = secrets.token_hex(8)
+        self._membership = Membership(settings, self.status, lambda link: Session(link, self, self._slots))
 
     @abstractmethod
     async def load(self) -> Capabilities:
@@ -66,7 +65,8 @@ class BaseModelWorker(ABC):
         """Runs beside the worker. Raising ends the process, so that a broken backend gets no more requests."""
 
     def activity(self) -> Activity:
-        return Activity()
+        """A backend that does not time itself is timed from outside."""
+        return self.stopwatch.activity()
 
     @property
     def resumes(self) -> bool:
@@ -75,72 +75,44 @@ class BaseModelWorker(ABC):
     def declare(self, capabilities: Capabilities) -> None:
         """Replaces what `load` returned, and returns to routing after `step_aside`."""
         self._capabilities, self._is_reachable = capabilities, True
-        self._announce()
+        self._membership.announce()
 
     def step_aside(self) -> None:
         """Leaves routing, because what it depends on is down. Gateways move its requests elsewhere."""
         self._is_reachable = False
-        self._announce()
+        self._membership.announce()
+
+    def drain(self) -> None:
+        """Takes no more requests. Gateways move the running ones, or let them finish; then `run` returns."""
+        self._membership.drain()
 
     def status(self) -> WorkerStatus:
-        state: State = "ready" if self._capabilities and self._gateway_links else "loading"
+        state: State = "ready" if self._capabilities and self._membership.has_gateway else "loading"
         return WorkerStatus(
             name=self.settings.name,
             backend=self.backend,
             models=self.models,
-            state=state if self._is_reachable else "lost",
+            state="draining" if self._membership.is_draining else state if self._is_reachable else "lost",
             running=self._slots.running,
             limit=self._slots.limit,
             capabilities=self._capabilities,
             activity=self.activity(),
+            boot=self._boot,
         )
 
     async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
-        """Serves until cancelled. It joins while it loads, so a wrong token is found before a long download."""
+        """Serves until drained. It joins while it loads, so a wrong token is found before a long download."""
+
+        async def start() -> None:
+            self.declare(await self.load())
+            await self._membership.was_ready.wait()
+            on_ready()
+
         try:
-            async with asyncio.TaskGroup() as self._tasks:
-                for url in self.settings.controllers:
-                    self._tasks.create_task(self._join(url))
-                self._tasks.create_task(self.watch())
-                self.declare(await self.load())
-                await self._ready.wait()
-                on_ready()
+            async with asyncio.TaskGroup() as tasks:
+                backend = [tasks.create_task(self.watch()), tasks.create_task(start())]
+                await self._membership.run()
+                for task in backend:
+                    task.cancel()
         except ExceptionGroup as failures:
-            raise failures.exceptions[0] from failures.exceptions[0].__cause__
-
-    async def _join(self, url: str) -> None:
-        def on_message(message: LinkMessage) -> None:
-            if isinstance(message, Directory):
-                for gateway in {urljoin(url, address) for address in message.gateways} - self._gateways:
-                    self._gateways.add(gateway)
-                    dialer = self._dialer(gateway, GATEWAY_PATH, peer=None if gateway == url else "gateway")
-                    self._tasks.create_task(dialer.keep_linked(self._serve_gateway))
-
-        dialer = self._dialer(url, CONTROLLER_PATH, peer="controller")
-        await dialer.keep_linked(lambda link: self._run_link(link, self._controller_links, on_message))
-
-    def _dialer(self, url: str, path: str, peer: str | None) -> Dialer:
-        return Dialer(self.settings, url, path, peer=peer, is_member=lambda: bool(self._gateways))
-
-    async def _serve_gateway(self, link: Link) -> None:
-        session = Session(link, self, self._slots)
-        try:
-            await self._run_link(link, self._gateway_links, session.hear)
-        finally:
-            session.close()
-
-    async def _run_link(self, link: Link, links: set[Link], on_message: Callable[[LinkMessage], None]) -> None:
-        links.add(link)
-        try:
-            self._announce()
-            await link.run(on_message, self.status)
-        finally:
-            links.discard(link)
-
-    def _announce(self) -> None:
-        """Tells every peer of a change, ahead of the next heartbeat."""
-        status = self.status()
-        for link in (*self._gateway_links, *self._controller_links):
-            link.send(status)
-        if status.state == "ready":
-            self._ready.set()
+            raise first_of(failures) from first_of(failures).__cause__

@@ -11,13 +11,14 @@ import msgspec
 
 from common.errors import Problem, RequestError, SetupError
 from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
-from common.generation import Choice, Delta, Prompt, Request, Sampling, Tokens
+from common.generation import Choice, Delta, Prompt, Request, Tokens
 from common.status import Activity, Capabilities
 from workers.base import BaseModelWorker
 from workers.defaults import ModelDefaults
 from workers.engine.engine import Engine
 from workers.engine.runner import Runner
 from workers.engine.sequence import Media, Sequence
+from workers.engine.trials import Trials
 from workers.models.checkpoint import Checkpoint
 from workers.settings import WorkerSettings
 from workers.sources import tokenizer_folder
@@ -29,8 +30,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _FEATURES = PLAIN_TEXT | SAMPLING_OPTIONS | {"token_ids", "logprobs", "logprob_ids", "echo"}
-_TRIAL_PROMPT_TOKENS = 48
-_TRIAL_REPLY_TOKENS = 4
 _UNSTATED_CONTEXT = 4096
 
 
@@ -54,6 +53,7 @@ class EngineWorker(BaseModelWorker):
         self._checkpoint = checkpoint
         self._features = _FEATURES
         self._engine = Engine(settings.max_prefill_tokens)
+        self._trials = Trials(self._engine, settings.limit)
 
     @abstractmethod
     def inspect(self) -> ModelSizes:
@@ -79,7 +79,7 @@ class EngineWorker(BaseModelWorker):
                 self._context_length,
             )
             self._context_length = capacity
-        await self._measure_speed()
+        await self._trials.run(self._vocab_size, self._context_length)
         return Capabilities(
             context_length=self._context_length,
             features=self._features if self._tokenizer.template else self._features - {"chat"},
@@ -89,7 +89,7 @@ class EngineWorker(BaseModelWorker):
         )
 
     async def watch(self) -> None:
-        await self._engine.watch()
+        await asyncio.gather(self._engine.watch(), self._trials.repeat_while_idle())
 
     def activity(self) -> Activity:
         return self._engine.activity
@@ -150,14 +150,6 @@ class EngineWorker(BaseModelWorker):
             )
         self._tokenizer, checkpoint = self.load_tokenizer(), self._checkpoint
         self._defaults = ModelDefaults(checkpoint.generation_config, checkpoint.config, self._tokenizer.end_token_id)
-
-    async def _measure_speed(self) -> None:
-        length = min(self._context_length, _TRIAL_PROMPT_TOKENS + _TRIAL_REPLY_TOKENS)
-        prompt = [0] * max(1, length - _TRIAL_REPLY_TOKENS)
-        trial = Sequence(token_ids=prompt, prompt_length=len(prompt), max_length=length, sampling=Sampling(seed=0))
-        async for advance in self._engine.generate(trial):
-            if advance.fault:
-                raise SetupError(f"{advance.fault} Download the model again, or try --dtype float32.")
 
     def _encode(self, prompt: Prompt) -> Tokens:
         ids = self._tokenizer.encode(prompt, self._context_length)

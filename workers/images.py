@@ -12,6 +12,7 @@ from common.errors import RequestError
 from common.generation import Image
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow's others are rarely meant, and some run a program
+_LONGEST_SHAPE = 50
 
 Pillow.MAX_IMAGE_PIXELS = None  # our own limit is lower, and covers a whole request
 
@@ -21,6 +22,10 @@ def open_images(images: Sequence[Image]) -> list[Pillow.Image]:
     for number, image in enumerate(images, start=1):
         with _explained(number):
             opened.append(Pillow.open(io.BytesIO(image.data), formats=_FORMATS))
+        # Some processors scale the short side up before they crop, so a sliver would grow to gigabytes.
+        if max(opened[-1].size) > _LONGEST_SHAPE * min(opened[-1].size):
+            message = f"Image {number} in `messages` is over {_LONGEST_SHAPE} times as long as it is wide. Crop it."
+            raise RequestError.invalid("messages", message, "image_too_large")
         if (pixels := sum(each.width * each.height for each in opened)) > limits.IMAGE_PIXELS:
             message = (
                 f"The images in `messages` have at least {pixels:,} pixels, and the limit is "

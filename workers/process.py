@@ -1,5 +1,7 @@
-"""A model's process, as the supervisor starts it."""
+"""A model's process, as the supervisor starts it. It exits with status 0 only when it has been drained."""
 
+import asyncio
+import signal
 import sys
 from collections.abc import Callable
 
@@ -18,7 +20,9 @@ def main(encoded_settings: bytes, on_ready: Callable[[], None]) -> None:
     sys.setswitchinterval(0.0002)
 
     async def serve() -> None:
-        await create_worker(settings).run(on_ready)
+        worker = create_worker(settings)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
+        await worker.run(on_ready)
 
     try:
         # Not `asyncio.run`, which on failure would wait for a thread that is still downloading.

@@ -7,17 +7,22 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from typing import NamedTuple, Protocol
 
+import msgspec
+
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
-from common.errors import Problem, RequestError
+from common.errors import Problem, RequestError, first_of
 from common.generation import Choice, Delta, Progress, Request
 from common.link import Link
 from common.messages import Accepted, Busy, Cancel, Encoded, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
 from workers.slots import Claim, Slots
+from workers.stopwatch import Stopwatch
 
 logger = logging.getLogger(__name__)
 
 
 class Backend(Protocol):
+    stopwatch: Stopwatch
+
     @property
     def resumes(self) -> bool: ...
 
@@ -40,9 +45,14 @@ class Session:
         self._link = link
         self._backend = backend
         self._slots = slots
+        self._checks = not type(backend).__module__.startswith("workers.")  # what a user's own backend returns
         self._jobs: dict[Ticket, _Job] = {}
         self._unaccepted: set[Ticket] = set()  # until their first delta
         self._deltas: list[tuple[Ticket, int, Delta]] = []
+
+    @property
+    def running(self) -> int:
+        return sum(len(job.claim.open_choices) for job in self._jobs.values())
 
     def hear(self, message: LinkMessage) -> None:
         match message:
@@ -56,6 +66,7 @@ class Session:
                 self._cancel(ticket)
 
     def close(self) -> None:
+        self._slots.forget(self._announce_free_slot)
         for ticket in list(self._jobs):
             self._cancel(ticket)
 
@@ -87,6 +98,8 @@ class Session:
         async with self._slots.turn(claim):
             backend = self._backend
             result = await (backend.rerank(request) if isinstance(request, RerankRequest) else backend.embed(request))
+        if self._checks:
+            _check(result, Scores if isinstance(request, RerankRequest) else Embeddings)
         self._link.send_bulk(Encoded(ticket, result))
 
     async def _generate_all(self, ticket: Ticket, claim: Claim, asked: Request, progress: list[Progress]) -> None:
@@ -103,30 +116,44 @@ class Session:
 
     async def _generate(self, ticket: Ticket, claim: Claim, index: int, choice: Choice) -> None:
         async with self._slots.turn(claim), aclosing(self._backend.generate_stream(choice)) as deltas:
-            async for delta in deltas:
-                if ticket in self._unaccepted:
-                    self._unaccepted.remove(ticket)
-                    self._link.send(Accepted(ticket, None))
-                if not self._deltas:  # the rest of this engine step's deltas come before the flush does
-                    asyncio.get_running_loop().call_soon(self._flush)
-                self._deltas.append((ticket, index, delta))
-                if delta.finish:
-                    self._slots.release(claim, index)
-                    return
+            with self._backend.stopwatch.lap() as note:
+                async for delta in deltas:
+                    if self._checks:
+                        _check(delta, Delta)
+                    note(delta)
+                    self._send(ticket, index, delta)
+                    if delta.finish:
+                        self._slots.release(claim, index)
+                        return
         raise RuntimeError("generate_stream ended without a finish")
 
+    def _send(self, ticket: Ticket, index: int, delta: Delta) -> None:
+        if ticket in self._unaccepted:
+            self._unaccepted.remove(ticket)
+            self._link.send(Accepted(ticket, None))
+        if not self._deltas:  # the rest of this engine step's deltas come before the flush does
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._deltas.append((ticket, index, delta))
+
     def _flush(self) -> None:
-        if self._deltas:
-            self._link.send(Output(self._deltas))
+        if deltas := self._deltas:
             self._deltas = []
+            self._link.send(Output(deltas))
 
     def _announce_free_slot(self) -> None:
         self._link.send(SlotFree())
 
 
+def _check(value: object, kind: type) -> None:
+    """A wrong type would cost the link, and so every request on it."""
+    try:
+        msgspec.msgpack.decode(msgspec.msgpack.encode(value), type=kind)
+    except (msgspec.ValidationError, TypeError) as error:
+        raise RequestError(Problem(500, "worker_error", f"The backend gave a bad {kind.__name__}: {error}.")) from None
+
+
 def _problem(ticket: Ticket, error: BaseException) -> Problem:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
+    error = first_of(error)
     if isinstance(error, RequestError):
         return error.problem
     # Without the exception's own text, which may quote the prompt.

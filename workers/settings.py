@@ -13,6 +13,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     controllers: tuple[str, ...]
     join_token: str | None = None  # None: whatever the state folder holds when the worker dials
     state_dir: str
+    ca_certs: str | None = None
     pinned_certificate: str | None = None  # the controller's own, to trust under any host name
     name: str
     instance: str  # the same across restarts by one supervisor

@@ -7,6 +7,8 @@ from contextlib import asynccontextmanager
 
 from common.status import slots_held
 
+_PROMISE_SECONDS = 0.5  # for a gateway to take the slot that it was told of
+
 
 class Claim:
     """An admitted request's hold on the slots."""
@@ -24,6 +26,8 @@ class Slots:
         self._semaphore = asyncio.Semaphore(limit)
         self._claims: set[Claim] = set()
         self._turned_away: deque[Callable[[], None]] = deque()
+        # Else the gateway whose request has just ended would always win its slot, having heard of it first.
+        self._promised: dict[Callable[[], None], asyncio.TimerHandle] = {}
 
     @property
     def running(self) -> int:
@@ -31,6 +35,8 @@ class Slots:
 
     def claim(self, choices: int, open_choices: set[int], on_free: Callable[[], None]) -> Claim | None:
         """Admits a request if there is room. If not, `on_free` is called when there is."""
+        if promise := self._promised.pop(on_free, None):
+            promise.cancel()
         if self._free() > 0:
             self._claims.add(claim := Claim(choices, open_choices, self.limit))
             return claim
@@ -46,13 +52,26 @@ class Slots:
 
     def release(self, claim: Claim, choice: int | None = None) -> None:
         """The one place where slots are given back: one choice's, or all that the claim still holds."""
-        ended = set(claim.open_choices) if choice is None else {choice}
-        claim.open_choices -= ended
+        claim.open_choices -= set(claim.open_choices) if choice is None else {choice}
         if not claim.open_choices:
             self._claims.discard(claim)
-        # Each freed slot is announced to one gateway, the longest waiting first.
-        for _ in range(min(len(ended), self._free(), len(self._turned_away))):
-            self._turned_away.popleft()()
+        self._offer()
+
+    def forget(self, on_free: Callable[[], None]) -> None:
+        """That gateway has gone, or has let its slot lapse."""
+        if on_free in self._turned_away:
+            self._turned_away.remove(on_free)
+        if promise := self._promised.pop(on_free, None):
+            promise.cancel()
+            self._offer()
+
+    def _offer(self) -> None:
+        """Each free slot is promised to one gateway, the longest waiting first."""
+        while self._turned_away and self._free() > 0:
+            on_free = self._turned_away.popleft()
+            self._promised[on_free] = asyncio.get_running_loop().call_later(_PROMISE_SECONDS, self.forget, on_free)
+            on_free()
 
     def _free(self) -> int:
-        return self.limit - sum(slots_held(c.choices, len(c.open_choices), self.limit) for c in self._claims)
+        held = sum(slots_held(claim.choices, len(claim.open_choices), self.limit) for claim in self._claims)
+        return self.limit - held - len(self._promised)

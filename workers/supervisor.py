@@ -1,14 +1,14 @@
 """Keeps a model's process running. It imports no model library, and so starts at once and stays small."""
 
 import asyncio
+import contextlib
 import logging
 import signal
 import time
-from typing import NoReturn
 
 import msgspec
 
-from common.children import child_process, describe_exit
+from common.children import Child, child_process, describe_exit
 from common.errors import SetupError
 from workers.settings import WorkerSettings
 
@@ -19,12 +19,16 @@ _LONGEST_DELAY_SECONDS = 30.0
 _STABLE_SECONDS = 60.0
 
 
-async def supervise(settings: WorkerSettings) -> NoReturn:
-    """Raises `SetupError` if the model never serves. Once it has, it is restarted whenever it ends."""
+async def supervise(settings: WorkerSettings, draining: asyncio.Event) -> None:
+    """Returns once the worker has been drained, by a controller or by setting `draining`.
+
+    Raises `SetupError` if the model never serves. Once it has, it is restarted whenever it ends otherwise.
+    """
     has_served, delay = False, _FIRST_DELAY_SECONDS
-    while True:
+    while not draining.is_set():
         started = time.monotonic()
         async with child_process("workers.process:main", msgspec.json.encode(settings)) as child:
+            passing_on = asyncio.create_task(_pass_on(draining, child))
             try:
                 if await child.became_ready() is not None:
                     has_served = True
@@ -35,8 +39,12 @@ async def supervise(settings: WorkerSettings) -> NoReturn:
                 if not has_served:
                     raise
                 logger.error("%s", error)
+            finally:
+                passing_on.cancel()
             status = await child.process.wait()
 
+        if status == 0 or draining.is_set():
+            break
         ending = f"The process of {settings.subject} {describe_exit(status)}"
         if not has_served:
             advice = (
@@ -46,5 +54,13 @@ async def supervise(settings: WorkerSettings) -> NoReturn:
         if time.monotonic() - started > _STABLE_SECONDS:
             delay = _FIRST_DELAY_SECONDS
         logger.warning("%s; starting it again in %g s.", ending, delay)
-        await asyncio.sleep(delay)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(draining.wait(), delay)
         delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
+    logger.info("Worker %s has left.", settings.name)
+
+
+async def _pass_on(draining: asyncio.Event, child: Child) -> None:
+    await draining.wait()
+    with contextlib.suppress(ProcessLookupError):
+        child.process.terminate()

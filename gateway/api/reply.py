@@ -15,8 +15,9 @@ from common import limits
 from common.errors import Problem, RequestError
 from common.web import json_response
 from gateway.dispatcher import Dispatcher
+from gateway.generation_job import GenerationJob, Update
 from gateway.guard import WORKER_HEADER
-from gateway.job import GenerationJob, Job, Update
+from gateway.job import Job
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class _Reply(Response, ABC):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._job.pinned_to = Headers(scope=scope).get(WORKER_HEADER)
+        self._job.caller = scope["state"]["caller"]
         self._dispatcher.submit(self._job)
         hang_up = asyncio.create_task(self._fail_on_hang_up(receive))
         try:

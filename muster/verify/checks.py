@@ -1,6 +1,7 @@
 """One worker's answers to one case, against the reference's."""
 
 import math
+import re
 import statistics
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -156,6 +157,11 @@ class Checker:
         )
         scored = (choice["logprobs"] or {}).get("content") or []
         tops = [{top["token"]: top["logprob"] for top in token["top_logprobs"]} for token in scored]
+        if reasoning := choice["message"].get("reasoning"):  # the server has taken its markers out
+            spelled = (self._reference.spellings[position.token_id] for position in case.positions[-REPLY_TOKENS:])
+            said = b"".join(spelled).decode(errors="ignore")
+            opening = re.match(r"\s*(<think>\s*)?", said)
+            return f"{opening and opening[0]}{reasoning.lstrip()}", []
         return choice["message"]["content"] or "", tops
 
     async def _greedy(self, route: str, **fields: object) -> Json:

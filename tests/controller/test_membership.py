@@ -48,7 +48,7 @@ async def test_a_name_in_use_waits_for_its_holder_to_leave(cluster, caplog):
 
 
 async def test_a_worker_that_no_gateway_can_reach_is_not_ready_and_says_so(cluster, caplog, monkeypatch):
-    monkeypatch.setattr("workers.base.GATEWAY_PATH", "/blocked")
+    monkeypatch.setattr("workers.membership.GATEWAY_PATH", "/blocked")
     worker = cluster.start_worker(name="a")
     await eventually(lambda: "HTTP 403 for /blocked" in caplog.text)
     await until_state(cluster, "a", "loading")
@@ -74,7 +74,7 @@ async def test_a_member_outlasts_a_changed_token(caplog):
 
 @pytest.mark.parametrize(("version", "side"), [(2, "controller"), (-5, "worker")])
 async def test_a_version_too_far_off_names_the_side_to_upgrade(cluster, monkeypatch, version, side):
-    monkeypatch.setattr("workers.dialer.PROTOCOL_VERSION", version)
+    monkeypatch.setattr("common.dialer.PROTOCOL_VERSION", version)
     with pytest.raises(SetupError, match=f"Upgrade Muster on the {side}"):
         await cluster.start_worker().task
 

@@ -11,9 +11,7 @@ from common import limits
 from common.errors import Problem
 from common.generation import Delta, Finish, Text
 from common.messages import Output
-from common.status import Activity, WorkerStatus
-from gateway.fleet import Worker
-from gateway.routing import DispatchMethod, choose
+from gateway.routing import DispatchMethod
 from tests.support.cluster import counting, error_of, events, eventually, running_cluster, streamed_text
 
 
@@ -29,24 +27,6 @@ async def test_a_burst_between_two_heartbeats_spreads(method, monkeypatch):
             worker.gate.set()
         takers = Counter(reply.headers["x-muster-worker"] for reply in await asyncio.gather(*replies))
         assert takers == {worker.settings.name: 4 for worker in workers}
-
-
-def view(name, *, speed=None, in_flight=0, limit=8):
-    activity = Activity(decode_tokens_per_s=speed)
-    status = WorkerStatus(name=name, backend="", models=(), state="ready", running=0, limit=limit, activity=activity)
-    return Worker(None, status, in_flight=in_flight)
-
-
-def test_the_lottery_is_weighted_by_speed():
-    workers, rng = [view("slow", speed=10), view("fast", speed=40), view("unmeasured")], random.Random(0)
-    wins = Counter(choose(DispatchMethod.LOTTERY, workers, rng).status.name for _ in range(9000))
-    assert wins == pytest.approx({"slow": 1000, "fast": 4000, "unmeasured": 4000}, rel=0.1)
-
-
-def test_least_loaded_goes_by_share_and_shortest_queue_by_count():
-    workers = [view("small", in_flight=1, limit=2), view("large", in_flight=3, limit=16)]
-    assert choose(DispatchMethod.LEAST_LOADED, workers, random.Random(0)).status.name == "large"
-    assert choose(DispatchMethod.SHORTEST_QUEUE, workers, random.Random(0)).status.name == "small"
 
 
 async def test_requests_wait_in_order_until_the_queue_is_full():
@@ -235,3 +215,52 @@ async def test_seeded_hang_ups_leak_nothing(cluster):
         await eventually(lambda w=worker: w.generating == w.status().running == cluster.view_of(w).in_flight == 0)
         assert worker.most_at_once <= worker.settings.limit
     assert len(cluster.dispatcher.queue) == 0
+
+
+async def test_two_gateways_take_turns_on_a_full_worker(cluster):
+    async with running_cluster() as other:
+        worker = await cluster.add_worker(limit=1, also=[other.url], paused=True)
+        await eventually(lambda: other.view_of(worker))
+        replies = [gateway.complete(prompt=name) for gateway, name in [(cluster, "a"), (other, "b")] * 10]
+        await eventually(lambda: len(cluster.dispatcher.queue) + len(other.dispatcher.queue) == 19)
+        worker.gate.set()
+        await asyncio.gather(*replies)
+    assert 4 <= [choice.prompt.text for choice in worker.started[:10]].count("a") <= 6
+
+
+async def test_a_second_long_list_of_prompts_leaves_room_for_others(cluster):
+    worker = await cluster.add_worker(limit=4, paused=True)
+    batches = [cluster.complete(prompt=["many"] * 50) for _ in range(2)]
+    await cluster.until_queued(1)
+    single = cluster.complete(prompt="one")
+    await eventually(lambda: len(cluster.view_of(worker).jobs) == 2)
+    worker.gate.set()
+    assert [reply.status_code for reply in await asyncio.gather(*batches, single)] == [200] * 3
+
+
+async def test_a_key_that_fills_the_queue_gives_way_to_another():
+    async with running_cluster(api_keys=("batch", "chat"), max_queue=3) as cluster:
+        worker = await cluster.add_worker(limit=1, paused=True)
+        batch = []
+        for number in range(4):
+            batch.append(cluster.complete(prompt=f"batch{number}", headers={"authorization": "Bearer batch"}))
+            await eventually(lambda number=number: worker.generating and len(cluster.dispatcher.queue) == number)
+        chat = cluster.complete(prompt="chat", headers={"authorization": "Bearer chat"})
+        assert error_of(await batch[3]) == (503, "queue_full")
+        worker.gate.set()
+        await asyncio.gather(chat, *batch)
+        assert [choice.prompt.text for choice in worker.started] == ["batch0", "chat", "batch1", "batch2"]
+
+
+@pytest.mark.parametrize("delta", [Delta(None), Delta("", [], Finish("stop", object(), 1))])
+async def test_a_users_backend_that_gives_a_wrong_type_costs_one_request(cluster, delta):
+    worker = await cluster.add_worker()
+    sound = worker.generate_stream
+
+    async def faulty(_):
+        yield delta
+
+    worker.generate_stream = faulty
+    assert "gave a bad Delta" in (await cluster.complete()).json()["error"]["message"]
+    worker.generate_stream = sound
+    assert (await cluster.complete()).status_code == 200

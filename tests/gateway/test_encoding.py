@@ -28,6 +28,8 @@ def rerank(cluster, **fields):
         *((embed, "dimensions", value) for value in [0, 1.5, "2"]),
         *((embed, "truncate_prompt_tokens", value) for value in [0, -2]),
         (embed, "encoding_format", "hex"),
+        (embed, "add_special_tokens", False),
+        (rerank, "use_activation", False),
         (rerank, "query", ""),
         *((rerank, "documents", value) for value in [[], "d", [5], ["d"] * 2049]),
         (rerank, "top_n", -1),

@@ -2,6 +2,8 @@ import asyncio
 
 import pytest
 
+from common import limits
+from gateway import health
 from tests.support.cluster import counting, error_of, events, eventually, running_cluster, streamed_text
 
 
@@ -61,19 +63,83 @@ async def test_with_nowhere_to_resume_a_stream_ends_in_an_error_event(unlike):
         assert not other.started
 
 
-@pytest.mark.parametrize(("tokens_sent", "status"), [(0, 200), (1, 503)])
-async def test_a_backend_that_cannot_resume_is_retried_only_from_the_start(cluster, tokens_sent, status):
+@pytest.mark.parametrize(("stream", "tokens_sent"), [(False, 0), (False, 2), (True, 0), (True, 2)])
+async def test_a_backend_that_cannot_resume_is_retried_if_the_caller_has_seen_nothing(cluster, stream, tokens_sent):
     first = await cluster.add_worker(paused=True, pause_at=tokens_sent, vocabulary=None)
-    reply = cluster.complete()
+    reply = cluster.complete(stream=stream)
     await eventually(lambda: first.generating)
     (job,) = cluster.view_of(first).jobs.values()
     await eventually(lambda: job.progress[0].characters == 2 * tokens_sent)
     await cluster.add_worker()
     await first.stop()
-    assert (await reply).status_code == status
+    response = await reply
+    if stream and tokens_sent:
+        assert (streamed_text(response), events(response)[-1]["error"]["code"]) == (counting(2), "worker_lost")
+    else:
+        assert (streamed_text(response) if stream else response.json()["choices"][0]["text"]) == counting(3)
 
 
-async def test_a_request_that_outlives_three_workers_without_a_token_is_failed(cluster):
+async def test_a_reply_that_is_not_streamed_starts_again_if_none_can_resume_it(cluster):
+    first = await cluster.add_worker(paused=True, pause_at=2)
+    reply = cluster.complete(n=2)
+    await until_paused(cluster, first, choices=2)
+    await cluster.add_worker(vocabulary=None)
+    await first.stop()
+    body = (await reply).json()
+    assert ([choice["text"] for choice in body["choices"]], body["usage"]["completion_tokens"]) == (
+        [counting(3)] * 2,
+        6,
+    )
+
+
+async def test_with_no_worker_left_a_reply_waits_for_one(cluster):
+    first = await cluster.add_worker(paused=True, pause_at=2)
+    reply = cluster.complete(stream=True)
+    await until_paused(cluster, first)
+    await cluster.remove_worker(first)
+    await cluster.add_worker()
+    assert streamed_text(await reply) == counting(3)
+
+
+async def test_a_reply_goes_on_in_the_same_numerics_if_it_can(cluster):
+    first = await cluster.add_worker(paused=True, pause_at=2, precision="float32", speed=10)
+    reply = cluster.complete()
+    await until_paused(cluster, first)
+    await cluster.add_worker(precision="int4", speed=20)
+    await cluster.add_worker(precision="float32", speed=10, name="alike")
+    await first.stop()
+    assert (await reply).json()["muster"]["worker"] == "alike"
+
+
+async def test_a_worker_that_keeps_failing_is_set_aside_and_tried_again(cluster, monkeypatch, caplog):
+    monkeypatch.setattr(health, "FIRST_REST_SECONDS", 2)
+    broken = await cluster.add_worker(name="broken", speed=100)
+    await cluster.add_worker(name="sound", speed=1)
+    broken.is_broken = True
+
+    async def served_by():
+        return (await cluster.complete()).json()["muster"]["worker"]
+
+    assert {await served_by() for _ in range(8)} == {"sound"}
+    assert len(broken.started) == 3 and "broken keeps failing" in caplog.text
+    await eventually(lambda: cluster.view_of(broken).health.is_on_trial)
+    assert await asyncio.gather(served_by(), served_by()) == ["sound"] * 2
+    assert len(broken.started) == 4 and cluster.view_of(broken).health.rest_seconds == 4
+    broken.is_broken = False
+    await eventually(lambda: cluster.view_of(broken).health.is_on_trial)
+    assert [await served_by() for _ in range(3)] == ["broken"] * 3
+
+
+async def test_requests_that_fail_everywhere_leave_the_model_in_service(cluster):
+    workers = [await cluster.add_worker() for _ in range(2)]
+    for _ in range(4):
+        assert error_of(await cluster.complete(prompt="break")) == (500, "worker_error")
+    assert all(cluster.view_of(worker).health.is_resting for worker in workers)
+    assert (await cluster.complete()).status_code == 200
+
+
+async def test_a_request_that_outlives_three_workers_without_a_token_is_failed(cluster, monkeypatch):
+    monkeypatch.setattr(limits, "RETURN_SECONDS", 0.2)
     worker = await cluster.add_worker(paused=True)
     reply = cluster.complete()
     for _ in range(3):

@@ -13,6 +13,7 @@ from common.errors import RequestError
 from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
 from common.generation import Delta, Finish, Text
 from common.status import Activity, Capabilities
+from controller.addresses import AddressBook
 from gateway.settings import GatewaySettings
 from muster.listener import listen
 from muster.server import serving
@@ -52,7 +53,7 @@ class ScriptedWorker(BaseModelWorker):
         )
         self.speed, self.pause_at, self.padding = speed, pause_at, padding
         self.gate, self.loaded = asyncio.Event(), asyncio.Event()
-        self.started = []
+        self.started, self.is_broken = [], False
         self.generating = self.most_at_once = 0
 
     async def load(self):
@@ -77,7 +78,7 @@ class ScriptedWorker(BaseModelWorker):
             for index in range(len(choice.progress.token_ids), length):
                 if index == self.pause_at:
                     await self.gate.wait()
-                if choice.prompt == Text("break") and index == 1:
+                if self.is_broken or (choice.prompt == Text("break") and index == 1):
                     raise ZeroDivisionError(choice.prompt)
                 await asyncio.sleep(0)
                 finish = Finish("length", 5, length) if index == length - 1 else None
@@ -164,9 +165,9 @@ class Cluster:
     def pinned_to(self, worker):
         return ADMIN | {"x-muster-worker": worker.settings.name}
 
-    def chat(self, content="Hello", **fields):
+    def chat(self, content="Hello", headers=None, **fields):
         body = {"model": "m", "messages": [{"role": "user", "content": content}]} | fields
-        return asyncio.create_task(self.http.post("/v1/chat/completions", json=body))
+        return asyncio.create_task(self.http.post("/v1/chat/completions", json=body, headers=headers))
 
     async def until_queued(self, count):
         await eventually(lambda: len(self.dispatcher.queue) == count)
@@ -185,7 +186,7 @@ async def running_cluster(port=0, **options):
             base_url=f"http://127.0.0.1:{port}", timeout=60, limits=httpx.Limits(), trust_env=False, verify=False
         )
         settings = GatewaySettings(**{"join_token": JOIN_TOKEN, "admin_key": ADMIN_KEY} | options)
-        async with serving(listener, settings) as dispatcher, client as http:
+        async with serving(listener, settings, addresses=AddressBook()) as dispatcher, client as http:
             cluster = Cluster(port, dispatcher, http)
             try:
                 yield cluster

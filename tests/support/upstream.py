@@ -66,6 +66,8 @@ class FakeUpstream:
     async def _answer(self, request):
         if self.key and request.headers.get("authorization") != f"Bearer {self.key}":
             return JSONResponse({"error": f"{request.headers.get('authorization')} is wrong"}, 401)
+        if isinstance(status := self.pages.get(request.url.path), int):
+            return JSONResponse({"error": "No"}, status)
         if request.url.path == "/v1/models":
             return JSONResponse(
                 {"data": [{"id": name, "owned_by": self.owned_by, **self.about} for name in self.models]}

@@ -29,6 +29,11 @@ def test_a_small_file_of_many_pixels_is_refused_by_its_header():
         open_images([Image(bomb[:100], 0)])
 
 
+def test_a_sliver_is_refused_before_a_processor_scales_it_up():
+    with pytest.raises(RequestError, match="50 times as long"):
+        decoded(saved(Pillow.new("RGB", (2, 1000))))
+
+
 def test_an_image_looks_as_it_does_to_a_person():
     turned = Pillow.Exif()
     turned[0x0112] = 6

@@ -51,7 +51,7 @@ def choose_backend(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[st
         return "transformers", "which runs embedding and reranking models"
     if "quantization" in config:
         return "mlx", "for which the checkpoint is quantised"
-    if "vision_config" in config:
+    if "vision_config" in config and (not is_apple_silicon() or _can_see(checkpoint, settings)):
         return "transformers", "which gives a model its images"
     if is_apple_silicon():
         try:
@@ -74,6 +74,19 @@ def choose_backend(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[st
     except SetupError as error:
         return "transformers", f"since the faster cpu backend refuses it ({str(error).partition('. ')[0]})"
     return "cpu", "the fastest without a GPU"
+
+
+def _can_see(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
+    from transformers import AutoProcessor
+
+    try:
+        AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=settings.trust_remote_code)
+    except ImportError as error:
+        logger.warning("The model serves text only, as its processor cannot be used: %s", first_line(error))
+        return False
+    except Exception:  # the worker will say what is wrong
+        pass
+    return True
 
 
 def has_nvidia_gpu() -> bool:

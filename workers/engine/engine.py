@@ -34,13 +34,13 @@ class Engine:
     async def watch(self) -> NoReturn:
         """Raises once the thread has died, or has had work and finished no step for too long."""
         await asyncio.shield(self._capacity)
-        checks, stalled = 20, 0  # counted, not timed: a machine that slept is not stuck
+        checks, stalled = 20, 0.0  # counted, not timed: a machine that slept is not stuck
         while stalled < checks:
             steps = self.activity.steps
             await asyncio.wait([self._failure], timeout=STUCK_SECONDS / checks)
             if self._failure.done():
                 self._failure.result()
-            stalled = stalled + 1 if self._listeners and self.activity.steps == steps else 0
+            stalled = stalled + 1 / self._patience() if self._listeners and self.activity.steps == steps else 0
         raise RuntimeError(f"the engine has finished no step for {STUCK_SECONDS:g} s")
 
     async def generate(self, sequence: Sequence) -> AsyncGenerator[Advance, None]:
@@ -57,6 +57,11 @@ class Engine:
         finally:
             del self._listeners[sequence]
             self._inbox.put((Scheduler.remove, sequence))
+
+    def _patience(self) -> float:
+        """A prompt is computed in one step up to its last image, however long that takes."""
+        tokens = sum(sequence.media.end for sequence in self._listeners if sequence.media)
+        return 1 + 4 * tokens / (self.activity.prefill_tokens_per_s or 1) / STUCK_SECONDS
 
     def _deliver(self, advances: list[Advance]) -> None:
         for advance in advances:
@@ -76,13 +81,8 @@ class Engine:
     def _serve(self, runner: Runner[Any]) -> NoReturn:
         scheduler, pace, steps = Scheduler(runner.cache, runner.lookahead), Pace(), 0
         while True:
-            self.activity = Activity(
-                steps=steps,
-                prefill_tokens_per_s=pace.prefill and round(pace.prefill, 2),
-                decode_tokens_per_s=pace.decode and round(pace.decode, 2),
-                used_tokens=runner.cache.used,
-                preemptions=scheduler.preemptions,
-            )
+            counts = Activity(steps=steps, used_tokens=runner.cache.used, preemptions=scheduler.preemptions)
+            self.activity = pace.speeds.stated_in(counts)
             if scheduler.is_idle or not self._inbox.empty():
                 change, sequence = self._inbox.get()
                 change(scheduler, sequence)

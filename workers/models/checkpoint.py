@@ -1,5 +1,6 @@
 """A model's files, wherever they lie."""
 
+import fnmatch
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
@@ -67,6 +68,10 @@ class Checkpoint:
         if not all(name.endswith(".safetensors") for name in names):
             raise lacking(self.name, _WEIGHTS, names)
         return [self._fetch(name) for name in names]
+
+    def loose_weight_files(self) -> list[Path]:
+        """As mlx-lm finds them. Many of its checkpoints have the index of the model that they were made from."""
+        return [self._fetch(name) for name in fnmatch.filter(self._files, "model*.safetensors")] or self.weight_files()
 
     def read_json(self, name: str) -> Any:
         # Small files at the top are in the folder already, and asking the hub again would take a round trip.

@@ -1,5 +1,6 @@
 """A conversation, as the model's own chat template wants it."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -21,6 +22,10 @@ class ChatTemplate:
         """A vision model's template `takes_parts`: content as a list of texts and images."""
         self._tokenizer = tokenizer
         self._takes_parts = takes_parts
+        self.prints_parts = False
+        if takes_parts:  # a template written for text would print the list
+            with contextlib.suppress(RequestError):
+                self.prints_parts = "'type'" in self.render([{"role": "user", "content": self._probe(0)}])
         source = tokenizer.get_chat_template()
         self._knows_developer = re.search(r"""["']developer["']""", source) is not None
         self._knows_tool_calls = "tool_calls" in source
@@ -82,6 +87,8 @@ class ChatTemplate:
         entry: dict[str, Any] = {"role": role, "content": message.content}
         if message.name is not None:
             entry["name"] = message.name
+        if message.reasoning:
+            entry |= dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning)
         if message.tool_call_id is not None:
             entry["tool_call_id"] = message.tool_call_id
         calls = [{"id": call.id, "type": "function", "function": self._function(call)} for call in message.tool_calls]

@@ -13,10 +13,11 @@ from gateway.api.json_input import count_containers, decode
 from gateway.api.openai.options import LARGEST_INTEGER, Number, whole
 from gateway.api.openai.replies import Json, provenance
 from gateway.api.openai.requests import read_prompts
+from gateway.api.openai.unsupported import UnsupportedInEncoding
 from gateway.job import EncodingJob
 
 
-class _Body(Struct, kw_only=True):
+class _Body(UnsupportedInEncoding, kw_only=True):
     model: str
     truncate_prompt_tokens: Number | None = None
     truncation_side: Literal["left", "right"] | None = None
@@ -37,6 +38,7 @@ class EmbeddingBody(_Body, kw_only=True):
     dimensions: Number | None = None
 
     def translate(self, request_id: str) -> EmbeddingRequest:
+        self.refuse_unsupported()
         _refuse_too_many("input", count_containers(bytes(self.input)) - 1)
         inputs = read_prompts(self.input, "input")
         _refuse_too_many("input", len(inputs))
@@ -71,6 +73,7 @@ class RerankBody(_Body, kw_only=True):
     return_documents: bool | None = None
 
     def translate(self, request_id: str) -> RerankRequest:
+        self.refuse_unsupported()
         whole("top_n", self.top_n, 0)
         _refuse_too_many("documents", count_containers(bytes(self.documents)) - 1)
         given = decode(self.documents, Annotated[list[str | _Document], Meta(min_length=1)], "documents")

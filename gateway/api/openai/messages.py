@@ -39,6 +39,8 @@ class ChatMessage(Struct, gc=False):
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
     function_call: _Function | None = None  # the older spelling of one tool call
 
     def translate(self, index: int, links: list[ImageLink]) -> Message:
@@ -51,7 +53,8 @@ class ChatMessage(Struct, gc=False):
         calls = tuple(ToolCall(call.id, call.function.name, call.function.arguments) for call in self.tool_calls or ())
         if self.function_call:
             calls += (ToolCall(f"call{index:05}", self.function_call.name, self.function_call.arguments),)
-        return Message(self.role, content, self.name, calls, self.tool_call_id)
+        reasoning = self.reasoning or self.reasoning_content or ""
+        return Message(self.role, content, self.name, calls, self.tool_call_id, reasoning=reasoning)
 
 
 def _text_of(parts: list[_Part], message: int, links: list[ImageLink]) -> str:

@@ -11,7 +11,8 @@ from common.errors import Problem
 from common.generation import Finish, ToolCallDelta
 from common.web import error_body
 from gateway.api.openai.logprobs import TextLogprobs, chat_logprobs
-from gateway.job import GenerationJob, Job, Update
+from gateway.generation_job import GenerationJob, Update
+from gateway.job import Job
 
 Json = dict[str, Any]
 

@@ -1,5 +1,8 @@
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 
+from common.generation import Request as Generation
 from common.web import json_response
 from gateway.admission import unknown_model
 from gateway.api.body import parse_body
@@ -10,7 +13,9 @@ from gateway.api.openai.requests import ChatBody, CompletionBody
 from gateway.api.reply import StreamedReply, WholeReply
 from gateway.dispatcher import Dispatcher
 from gateway.fleet import Model
-from gateway.job import EncodingJob, GenerationJob
+from gateway.generation_job import GenerationJob
+from gateway.job import EncodingJob
+from gateway.prefixes import Footprint, footprint_of
 
 
 def openai_routes(dispatcher: Dispatcher, images: ImageSource) -> APIRouter:
@@ -18,11 +23,15 @@ def openai_routes(dispatcher: Dispatcher, images: ImageSource) -> APIRouter:
 
     async def generate(http: Request, shape: type[ChatBody | CompletionBody], kind: type[OpenAIDialect]) -> Response:
         links: list[ImageLink] = []
-        (body, request), size = await parse_body(
-            http, shape, lambda body: (body, body.translate(http.state.request_id, links))
-        )
-        request, image_bytes = await images.attach(request, links) if links else (request, 0)
-        job = GenerationJob(request, max(size, image_bytes))
+
+        def translate(body: ChatBody | CompletionBody) -> tuple[ChatBody | CompletionBody, Generation, Footprint]:
+            return body, (request := body.translate(http.state.request_id, links)), footprint_of(request)
+
+        (body, request, footprint), size = await parse_body(http, shape, translate)
+        if links:
+            request, image_bytes = await images.attach(request, links)
+            size, footprint = max(size, image_bytes), await asyncio.to_thread(footprint_of, request)
+        job = GenerationJob(request, size, footprint)
         dialect = kind(job, include_usage=bool(body.stream_options and body.stream_options.include_usage))
         return StreamedReply(dispatcher, job, dialect) if body.stream else WholeReply(dispatcher, job, dialect.whole)
 
@@ -30,7 +39,7 @@ def openai_routes(dispatcher: Dispatcher, images: ImageSource) -> APIRouter:
         (body, request), size = await parse_body(
             http, shape, lambda body: (body, body.translate(http.state.request_id))
         )
-        job = EncodingJob(request, size)
+        job = EncodingJob(request, size, footprint_of(request))
         return WholeReply(dispatcher, job, lambda: body.reply(job))
 
     @router.post("/chat/completions")

@@ -38,19 +38,39 @@ _HARMLESS: dict[str, list[Any]] = {
     "verbosity": ["medium"],
     "web_search_options": [],
 }
+_HARMLESS_IN_ENCODING: dict[str, list[Any]] = {
+    "add_special_tokens": [True],
+    "embed_dtype": ["float32"],
+    "endianness": ["little", "native"],
+    "instruction": [""],
+    "max_tokens_per_doc": [0],
+    "max_tokens_per_query": [0],
+    "normalize": [True],
+    "use_activation": [True],
+}
 _LONGEST_HARMLESS_BYTES = 256
 
-if TYPE_CHECKING:
-    _Fields = msgspec.Struct
-else:  # left as raw JSON, so that megabytes of them cost nothing to refuse
-    _Fields = msgspec.defstruct("_Fields", [(name, msgspec.Raw, None) for name in _HARMLESS], kw_only=True)
 
+def _refusing(harmless: dict[str, list[Any]]) -> Any:
+    """A base for a body. These fields are left as raw JSON, so that megabytes of them cost nothing to refuse."""
 
-class Unsupported(_Fields):
-    def refuse_unsupported(self) -> None:
-        for name, harmless in _HARMLESS.items():
-            if (raw := getattr(self, name)) is not None and not _is_among(raw, [None, *harmless]):
+    def refuse_unsupported(body: msgspec.Struct) -> None:
+        for name, values in harmless.items():
+            if (raw := getattr(body, name)) is not None and not _is_among(raw, [None, *values]):
                 raise RequestError.unsupported(name)
+
+    fields = [(name, msgspec.Raw, None) for name in harmless]
+    return msgspec.defstruct("Unsupported", fields, namespace={"refuse_unsupported": refuse_unsupported}, kw_only=True)
+
+
+if TYPE_CHECKING:
+
+    class Unsupported(msgspec.Struct):
+        def refuse_unsupported(self) -> None: ...
+
+    UnsupportedInEncoding = Unsupported
+else:
+    Unsupported, UnsupportedInEncoding = _refusing(_HARMLESS), _refusing(_HARMLESS_IN_ENCODING)
 
 
 def _is_among(raw: msgspec.Raw, values: list[Any]) -> bool:

@@ -70,7 +70,7 @@ class Server:
             case "/load":
                 load = {"num_reqs": running + waiting, "num_waiting_reqs": waiting, "num_tokens": used + queued}
                 return JSONResponse([{"dp_rank": 0, **load}])
-            case "/v1/loads":
+            case "/v1/loads" | "/loads":
                 load = {"num_running_reqs": running, "num_waiting_reqs": waiting, "num_total_reqs": running + waiting}
                 load |= {"num_used_tokens": used, "num_total_tokens": used + queued, "token_usage": used / 50_000}
                 load |= {"num_waiting_uncached_tokens": queued, "max_total_num_tokens": machine.cache_tokens}

@@ -29,6 +29,7 @@ async def attach(cluster):
         settings = {"model_path": "", "model_names": (), "upstream": upstream.url, "name": "box"} | (settings or {})
         upstream.worker = await cluster.add(attached.AttachedWorker(worker_settings(cluster.url, **settings)))
         await eventually(lambda: cluster.view_of(upstream.worker).status.state == "ready")
+        upstream.trials, upstream.bodies = upstream.bodies, []
         return upstream
 
     yield attach
@@ -90,7 +91,7 @@ async def test_every_field_is_passed_on(cluster, attach):
                 "name": "ann",
                 "content": [text_part("a"), image_part(drawn(), detail="low"), text_part("b")],
             },
-            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "assistant", "content": "", "tool_calls": [call], "reasoning": "Hm.", "reasoning_content": "Hm."},
             {"role": "tool", "content": "noon", "tool_call_id": "c1"},
         ],
         "tools": [WEATHER, CLOCK],
@@ -123,6 +124,46 @@ async def test_llama_cpp_gets_its_own_spellings(cluster, attach):
     (body,) = upstream.bodies
     assert (body["repeat_penalty"], body["tools"], body["tool_choice"]) == (1.5, [CLOCK], "required")
     assert (await cluster.listed())["box"]["context_length"] == 77
+
+    await cluster.chat(response_format={"type": "json_object"})
+    assert upstream.bodies[1]["response_format"]["json_schema"]["schema"] == {"type": "object"}
+    assert error_of(await cluster.complete(response_format={"type": "json_object"})) == (400, "unsupported_parameter")
+
+
+async def test_sglang_gets_values_that_it_takes(cluster, attach):
+    upstream = await attach(owned_by="sglang")
+    await cluster.chat(top_k=0, top_p=0)
+    assert (upstream.bodies[0]["top_k"], upstream.bodies[0]["top_p"] > 0) == (-1, True)
+
+
+async def test_it_keeps_to_its_model_when_the_server_gains_another(cluster, attach):
+    upstream = await attach({"model_names": ("m",)}, models=["a"], max_model_len=10)
+    upstream.models, upstream.about = ["b", "a"], {"max_model_len": 20}
+    await eventually(lambda: cluster.dispatcher.fleet.models["m"].context_length == 20)
+    await cluster.chat()
+    assert upstream.bodies[0]["model"] == "a"
+
+
+async def test_it_is_timed_from_outside_from_the_start(cluster, attach):
+    upstream = await attach()
+    assert len(upstream.trials) == 1
+    usage = {"choices": [], "usage": {"prompt_tokens": 100, "completion_tokens": 3}}
+    upstream.answers.append([*[chunk(content="a")] * 3, chunk("stop"), usage])
+    await cluster.chat()
+    activity = upstream.worker.status().activity
+    assert activity.prefill_tokens_per_s and activity.decode_tokens_per_s
+
+
+async def test_a_server_that_limits_probes_keeps_its_streams(cluster, attach):
+    upstream = await attach()
+    upstream.answers.append([chunk(content="Hel"), later := asyncio.Event(), *HELLO[2:]])
+    request = cluster.chat(stream=True)
+    await eventually(lambda: upstream.streaming)
+    upstream.pages["/v1/models"] = 429
+    for _ in range(4):
+        await upstream.worker._probe()
+    later.set()
+    assert events(await request)[-1]["choices"][0]["finish_reason"] == "stop"
 
 
 @pytest.mark.parametrize(
@@ -207,6 +248,7 @@ async def test_a_text_completions_logprobs_have_one_shape_from_any_server(cluste
         (JSONResponse({"object": "error", "message": "Flat", "code": 400}, 400), 400, "upstream_error", "Flat"),
         (JSONResponse({"detail": "Unexpected field"}, 422), 422, "upstream_error", "Unexpected field"),
         (JSONResponse({"error": "Slow down"}, 429), 429, "upstream_error", "Slow down"),
+        (JSONResponse({"error": "No embeddings"}, 501), 400, "unsupported_parameter", "No embeddings"),
         (PlainTextResponse("Broken", 500), 500, "upstream_error", "Broken"),
         (JSONResponse({"error": "Bad key"}, 401), 502, "upstream_key", "--upstream-key"),
         (PlainTextResponse("", 307, {"location": "/elsewhere"}), 502, "upstream_error", "answered 307"),

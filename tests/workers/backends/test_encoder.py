@@ -16,7 +16,7 @@ from tests.support.cluster import error_of, worker_settings
 from tests.support.models import CROSS_ENCODER, MINILM, save_random_model
 from workers.backends.choice import create_worker
 from workers.backends.encoder.batcher import Batcher
-from workers.backends.encoder.inputs import Input
+from workers.backends.encoder.inputs import Input, _cut_longest_first
 
 TEXTS = ["A cat.", "  Der Hund schläft. 猫は寝ている 😀\n", "The keeper lit the lamp at dusk. " * 20, "x"]
 TOO_LONG = " ".join(f"word{number}" for number in range(400))
@@ -126,6 +126,12 @@ async def test_a_module_that_is_not_implemented_is_refused_by_name(cluster, deco
     (folder / "modules.json").write_text(json.dumps([{"path": "", "type": "their_code.Transformer"}]))
     with pytest.raises(SetupError, match=r"their_code\.Transformer"):
         await serve(cluster, folder)
+
+
+def test_cutting_a_pair_keeps_no_heap_of_cut_off_pieces(minilm):
+    parts = tuple(minilm.tokenizer.backend_tokenizer.encode(TOO_LONG, add_special_tokens=False) for _ in range(2))
+    _cut_longest_first(parts, 4, "right")
+    assert [(len(part), len(part.overflowing)) for part in parts] == [(2, 1), (2, 1)]
 
 
 def inputs(*lengths, token=1):

@@ -79,6 +79,7 @@ def torch_logprobs(model):
         ("qwen3_5_text", HYBRID, True),
         ("mamba", {}, True),
         ("mamba2", {"num_heads": 8, "head_dim": 16, "n_groups": 1, "chunk_size": 16, "state_size": 8}, True),
+        ("llama4_text", {"head_dim": 16, "intermediate_size_mlp": 64, "num_hidden_layers": 4, "floor_scale": 8}, False),
         ("minimax", EXPERTS | {"head_dim": 16}, False),
     ],
 )
@@ -111,6 +112,10 @@ def test_mlx(tmp_path, family, options, batches):
 def test_a_quantised_mlx_model_runs_within_bounded_memory(tmp_path, smol_folder):
     source = save_random_model(tmp_path / "plain", tokenizer_from=smol_folder, **SIZES)
     convert(str(source), str(folder := tmp_path / "quantised"), quantize=True, q_bits=4, q_group_size=32)
+    (folder / "model.safetensors").rename(folder / "model-00001-of-00001.safetensors")
+    (folder / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"stale": "model-00001-of-00005.safetensors"}}'
+    )
     runner, precision = load_runner(open_checkpoint(str(folder)), 256, worker_settings(max_total_tokens=1500))
     assert (precision, runner.cache.capacity) == ("int4", 1500)
 

@@ -71,6 +71,6 @@ async def test_a_stuck_thread_is_noticed_and_an_idle_one_is_not(monkeypatch):
 @pytest.mark.parametrize(("seconds", "beside_streams", "alone"), [(0.01, 512, 512), (0.2, 100, 512), (10, 16, 20)])
 def test_a_slow_device_takes_smaller_bites_of_a_prompt(seconds, beside_streams, alone):
     pace = Pace()
-    pace.measure([Chunk(None, 0, 100, samples=False)], seconds)
+    pace.measure([Chunk(new_sequence([0], 1), 0, 100, samples=False)], seconds)
     assert pace.prefill_budget(512, beside_streams=True) == beside_streams
     assert pace.prefill_budget(512, beside_streams=False) == alone

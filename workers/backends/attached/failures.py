@@ -24,6 +24,8 @@ def problem_of(status: int | None, body: bytes) -> Problem:
         return Problem(502, WRONG_KEY, "The attached server refuses its worker's key. Correct --upstream-key.")
     if not 400 <= status < 600:
         return Problem(502, "upstream_error", f"The attached server answered {status}. Check --upstream.")
+    if status == 501:  # such as embeddings, from a llama-server that was started for chat
+        return Problem(400, "unsupported_parameter", message)
     code = stated if isinstance(stated, str) else "upstream_error"
     if status < 500 and _OVERFLOW.search(f"{error.get('type')} {code} {message}"):
         status, code = 400, TOO_LONG

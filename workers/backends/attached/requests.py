@@ -3,10 +3,11 @@
 import base64
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, json
 from msgspec.structs import replace
 
 from common.encoding import EmbeddingRequest, RerankRequest, Truncation
+from common.errors import RequestError
 from common.features import options_asked
 from common.generation import Chat, Choice, Image, JsonFormat, Message, Text, Tokens, Tools
 from workers.backends.attached.servers import Server
@@ -17,7 +18,13 @@ Json = dict[str, Any]
 _SEEDS = 2**31 - 1  # what every server takes, and none reads as "random"
 
 
-def completion_body(choice: Choice, model: str, server: Server) -> Json:
+def encode_messages(chat: Chat) -> Raw:
+    """It may take long: use a thread. Refuses images that are not within bounds."""
+    open_images(chat.images)
+    return Raw(b"[%b]" % b",".join(json.encode(_message(message)) for message in chat.messages))
+
+
+def completion_body(choice: Choice, model: str, server: Server, messages: Raw | None) -> Json:
     """For one choice: not every server has `n`."""
     sampling, prompt = choice.sampling, choice.prompt
     body: Json = {
@@ -27,9 +34,9 @@ def completion_body(choice: Choice, model: str, server: Server) -> Json:
         "seed": (sampling.seed + choice.number) % _SEEDS,
         "max_tokens": sampling.max_tokens,
         "temperature": sampling.temperature,
-        "top_p": sampling.top_p,
+        "top_p": None if sampling.top_p is None else max(sampling.top_p, 1e-9),  # some refuse 0
         "stop": sampling.stop or None,
-        "response_format": sampling.json_format and _response_format(sampling.json_format),
+        "response_format": sampling.json_format and _response_format(sampling.json_format, server),
         "return_tokens_as_token_ids": sampling.logprob_ids or None,
         "echo": sampling.echo or None,
         **{name: getattr(sampling, name) for name in options_asked(sampling)},
@@ -37,11 +44,15 @@ def completion_body(choice: Choice, model: str, server: Server) -> Json:
     # These may also turn off a default of the server's own.
     body |= {name: getattr(sampling, name) for name in server.features & {"top_k", "min_p", "repetition_penalty"}}
     body[server.repetition_field] = body.pop("repetition_penalty", None)
+    if body.get("top_k") == 0:
+        body["top_k"] = server.no_top_k
     if isinstance(prompt, Chat):
-        body["messages"] = list(map(_message, prompt.messages))
+        body["messages"] = messages
         body |= _tools(prompt.tools, server) if prompt.tools else {}
         if sampling.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": max(sampling.logprobs, 1)}
+    elif sampling.json_format and server.formats_only_chats:
+        raise RequestError.unsupported("response_format", "`response_format` in a text completion")
     else:
         # llama.cpp reads 0 as none at all. What was not asked for is cut off again.
         body |= {"prompt": _plain(prompt), "logprobs": None if sampling.logprobs is None else max(sampling.logprobs, 1)}
@@ -66,8 +77,8 @@ def _plain(prompt: Text | Tokens) -> str | list[int]:
     return prompt.text if isinstance(prompt, Text) else prompt.ids
 
 
-def _raw(json: str | None) -> Raw | None:
-    return None if json is None else Raw(json)
+def _raw(text: str | None) -> Raw | None:
+    return None if text is None else Raw(text)
 
 
 def _truncation(truncation: Truncation | None) -> Json:
@@ -89,6 +100,7 @@ def _message(message: Message) -> Json:
             "role": "system" if message.role == "developer" else message.role,  # which most templates do not know
             "content": list(map(_part, message.parts())) if message.images else message.content,
             "name": message.name,
+            **dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning or None),
             "tool_calls": calls or None,
             "tool_call_id": message.tool_call_id,
         }
@@ -117,8 +129,11 @@ def _tools(tools: Tools, server: Server) -> Json:
     }
 
 
-def _response_format(wanted: JsonFormat) -> Json:
-    if wanted.schema is None:
+def _response_format(wanted: JsonFormat, server: Server) -> Json:
+    if wanted.schema is None and not server.formats_only_chats:
         return {"type": "json_object"}
     about = {"name": wanted.name or "reply", "description": wanted.description, "strict": wanted.strict}
-    return {"type": "json_schema", "json_schema": _present(about | {"schema": _raw(wanted.schema)})}
+    return {
+        "type": "json_schema",
+        "json_schema": _present(about | {"schema": Raw(wanted.schema or '{"type": "object"}')}),
+    }

@@ -48,6 +48,8 @@ class Server:
     context_length: int | None = None  # where it is not in the listing
     repetition_field: str = "repetition_penalty"
     names_tools: bool = True  # whether `tool_choice` may name one
+    formats_only_chats: bool = False  # and those only to a schema
+    no_top_k: int = 0
 
 
 async def identify(upstream: Upstream, models: list[ListedModel]) -> Server:
@@ -55,7 +57,7 @@ async def identify(upstream: Upstream, models: list[ListedModel]) -> Server:
         case "vllm":
             return Server("vLLM", _VLLM)
         case "sglang":
-            return Server("SGLang", _SGLANG)
+            return Server("SGLang", _SGLANG, no_top_k=-1)
         case "llamacpp":
             return _llama_cpp(await upstream.call("/props", dict[str, Any]))  # unlike its listing, this checks the key
     if "version" in await _optional(upstream, "/api/version"):
@@ -70,7 +72,14 @@ def _llama_cpp(about: dict[str, Any]) -> Server:
     if not about.get("chat_template_caps", {}).get("supports_tools", True):
         features -= {"tools", "tool_choice"}
     context_length = about.get("default_generation_settings", {}).get("n_ctx")
-    return Server("llama.cpp", features, context_length, repetition_field="repeat_penalty", names_tools=False)
+    return Server(
+        "llama.cpp",
+        features,
+        context_length,
+        repetition_field="repeat_penalty",
+        names_tools=False,
+        formats_only_chats=True,
+    )
 
 
 async def _optional(upstream: Upstream, path: str) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Talking to a server of OpenAI's API over HTTP."""
 
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -20,7 +21,7 @@ class UpstreamLostError(Exception):
 
 
 class Upstream:
-    def __init__(self, url: str, key: str | None) -> None:
+    def __init__(self, url: str, key: str | None, tls: ssl.SSLContext) -> None:
         """`url` is the one under which the server has its /v1."""
         self.url = url
         self.heard = 0  # grows with every sign of life
@@ -29,7 +30,9 @@ class Upstream:
             headers={"authorization": f"Bearer {key}"} if key else {},
             # A transport of our own has no limit on connections, and takes no proxy from the environment. It keeps
             # no idle one either: a server that closed it just then would look lost.
-            transport=httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)),
+            transport=httpx.AsyncHTTPTransport(
+                tls, limits=httpx.Limits(max_connections=None, max_keepalive_connections=0)
+            ),
             timeout=httpx.Timeout(None, connect=_CONNECT_SECONDS),  # a long prompt is long silent
         )
 

@@ -2,28 +2,36 @@
 
 import asyncio
 import logging
+import secrets
+import weakref
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import aclosing, asynccontextmanager, suppress
 
+from msgspec import Raw
 from msgspec.structs import replace
 
 from common import limits
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import Problem, RequestError, SetupError
-from common.generation import Chat, Choice, Delta, Request
+from common.generation import Chat, Choice, Delta, Message, Progress, Request, Sampling
 from common.status import Capabilities
+from common.tls import trust
 from workers.backends.attached import requests
 from workers.backends.attached.failures import TOO_LONG, WRONG_KEY
 from workers.backends.attached.replies import ChunkReader, EmbeddingAnswer, RerankAnswer, scores_of
 from workers.backends.attached.servers import ListedModel, Listing, Server, identify
 from workers.backends.attached.upstream import Upstream, UpstreamLostError
 from workers.base import BaseModelWorker
-from workers.images import open_images
 from workers.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
 PROBE_SECONDS = 10.0  # a server that answers nothing at all for so long is frozen
+
+_MOST_REFUSALS = 3
+_TRIAL = "Tell a long story about a lighthouse, its keeper, a storm, and the ship that came in at dawn. " * 4
+_TRIAL_TOKENS = 12
+_TRIAL_SECONDS = 60.0
 
 
 class AttachedWorker(BaseModelWorker):
@@ -35,10 +43,12 @@ class AttachedWorker(BaseModelWorker):
         if settings.upstream is None:
             raise SetupError("The openai backend needs a server to attach. Give its URL with --upstream.")
         super().__init__(settings)
-        self._upstream = Upstream(settings.upstream, settings.upstream_key)
+        self._upstream = Upstream(settings.upstream, settings.upstream_key, trust(settings.ca_certs))
         self._upstream_names: dict[str, str] = {}  # for each name that we serve under
+        self._messages: dict[int, Raw] = {}
         self._offer: Capabilities | None = None
         self._is_up = False
+        self._refusals = 0  # of probes, in a row
         self._has_loaded = asyncio.Event()
 
     async def load(self) -> Capabilities:
@@ -57,6 +67,7 @@ class AttachedWorker(BaseModelWorker):
             else:
                 logger.info("Attached %s at %s: %s.", self._server.name, self._upstream.url, ", ".join(self.models))
                 self._is_up = True
+                await self._time_a_trial()
                 self._has_loaded.set()
                 return self._offer
 
@@ -72,9 +83,8 @@ class AttachedWorker(BaseModelWorker):
             await self._probe()
 
     async def prepare(self, request: Request) -> Request:
-        for prompt in request.prompts:
-            if isinstance(prompt, Chat) and prompt.images:
-                await asyncio.to_thread(open_images, prompt.images)
+        if isinstance(chat := request.prompts[0], Chat):
+            await self._encode_once(chat)
         return request
 
     async def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]:
@@ -92,9 +102,28 @@ class AttachedWorker(BaseModelWorker):
         async with self._explained():
             return scores_of(await self._upstream.call("/v1/rerank", RerankAnswer, body), len(request.documents))
 
+    async def _time_a_trial(self) -> None:
+        """Only of a lone model: asking for one of many may have the server load it. Requests will tell the rest."""
+        if len(set(self._upstream_names.values())) > 1:
+            return
+        prompt = Chat([Message("user", f"{secrets.token_hex(4)}. {_TRIAL}")])  # which is in no cache
+        choice = Choice("trial", self.models[0], prompt, Sampling(seed=0, max_tokens=_TRIAL_TOKENS), 0, Progress())
+        with suppress(RequestError, TimeoutError, UpstreamLostError), self.stopwatch.lap() as note:
+            async with asyncio.timeout(_TRIAL_SECONDS), aclosing(self._relay(choice)) as deltas:
+                async for delta in deltas:
+                    note(delta)
+
+    async def _encode_once(self, chat: Chat) -> Raw:
+        """For all of its choices, and for as long as the chat is in memory."""
+        if id(chat) not in self._messages:
+            self._messages[id(chat)] = await asyncio.to_thread(requests.encode_messages, chat)
+            weakref.finalize(chat, self._messages.pop, id(chat), None)
+        return self._messages[id(chat)]
+
     async def _relay(self, choice: Choice) -> AsyncGenerator[Delta, None]:
         is_chat, has_begun = isinstance(choice.prompt, Chat), False
-        body = requests.completion_body(choice, self._upstream_name(choice.model), self._server)
+        messages = await self._encode_once(choice.prompt) if isinstance(choice.prompt, Chat) else None
+        body = requests.completion_body(choice, self._upstream_name(choice.model), self._server, messages)
         while True:
             reader = ChunkReader(choice.sampling.logprobs)
             try:
@@ -122,8 +151,6 @@ class AttachedWorker(BaseModelWorker):
         except RequestError as error:
             if error.problem.code == TOO_LONG and self._offer:  # so that a roomier worker is tried
                 raise RequestError(replace(error.problem, prompt_tokens=self._offer.context_length)) from None
-            if error.problem.status >= 500:
-                await self._probe()  # a proxy in front of it may be all that answers
             raise
 
     def _upstream_name(self, served: str) -> str:
@@ -135,12 +162,16 @@ class AttachedWorker(BaseModelWorker):
             offer = await asyncio.wait_for(self._survey(), PROBE_SECONDS)
         except (RequestError, SetupError, TimeoutError, UpstreamLostError) as error:
             is_only_busy = isinstance(error, TimeoutError) and self._upstream.heard > heard
+            if isinstance(error, RequestError):  # something answered, so the streams may well be sound
+                self._refusals += error.problem.status != 429
+                is_only_busy = self._refusals < _MOST_REFUSALS
             if self._is_up and not is_only_busy:
                 cause = str(error) or "it does not answer"
                 logger.warning("%s is down (%s); this worker takes no requests meanwhile.", self._upstream.url, cause)
                 self._is_up = False
                 self.step_aside()
             return
+        self._refusals = 0
         if not self._is_up:
             logger.info("%s is back.", self._upstream.url)
         if (self._is_up, self._offer, models) != (True, offer, self.models):
@@ -165,7 +196,8 @@ class AttachedWorker(BaseModelWorker):
         by_id, path, names = {model.id: model for model in listed}, self.settings.model_path, self.settings.model_names
         if not path and not names:
             return by_id
-        model = by_id.get(path) or by_id.get(f"{path}:latest") if path else listed[0] if len(listed) == 1 else None
-        if model is None:
+        lone = list(by_id) if len(by_id) == 1 else []
+        candidates = [path, f"{path}:latest"] if path else [*self._upstream_names.values(), *names, *lone]
+        if (model := next((by_id[id] for id in candidates if id in by_id), None)) is None:
             raise SetupError(f"{self._upstream.url} has the models {', '.join(by_id)}. Name one with --model-path.")
         return dict.fromkeys(names, model)

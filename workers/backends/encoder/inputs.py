@@ -109,5 +109,7 @@ class InputTokenizer:
 
 def _cut_longest_first(parts: tuple[Encoding, ...], room: int, side: str) -> None:
     for left, part in zip(range(len(parts), 0, -1), sorted(parts, key=len), strict=True):
-        part.truncate(min(len(part), room // left), direction=side)
+        # What is cut off is kept in pieces, and a pair gets every combination of them. Two cuts leave one piece.
+        for spare in (1, 0):
+            part.truncate(min(len(part), room // left + spare), direction=side)
         room -= len(part)

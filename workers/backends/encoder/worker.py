@@ -1,4 +1,5 @@
 import asyncio
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -19,8 +20,10 @@ from workers.models.checkpoint import Checkpoint
 from workers.models.sizes import stated_sizes
 from workers.settings import WorkerSettings
 from workers.sources import tokenizer_folder
+from workers.speeds import Speeds
 
 _BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
+_TRIAL_TOKENS = 128
 _STUCK_SECONDS = 600.0  # one input of 32,000 tokens can take a CPU minutes
 _INPUTS_AT_ONCE = 64  # tokenised between chances to notice a hang-up
 
@@ -31,6 +34,7 @@ class EncoderWorker(BaseModelWorker):
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         super().__init__(settings)
         self._checkpoint = checkpoint
+        self._speeds = Speeds()
         self._device = ThreadPoolExecutor(1, "encoder")
         self._batcher: Batcher[Floats] = Batcher(self._encode, _BATCH_TOKENS["cpu"])
 
@@ -41,7 +45,7 @@ class EncoderWorker(BaseModelWorker):
         await self._batcher.run()
 
     def activity(self) -> Activity:
-        return Activity(steps=self._batcher.passes)
+        return self._speeds.stated_in(Activity(steps=self._batcher.passes))
 
     async def embed(self, request: EmbeddingRequest) -> Embeddings:
         if (request.dimensions or 0) > self._dimensions:
@@ -74,7 +78,12 @@ class EncoderWorker(BaseModelWorker):
 
     async def _encode(self, inputs: list[Input]) -> list[Floats]:
         async with asyncio.timeout(_STUCK_SECONDS):
-            return list(await asyncio.wrap_future(self._device.submit(self._encoder.encode, inputs)))
+            return list(await asyncio.wrap_future(self._device.submit(self._timed, inputs)))
+
+    def _timed(self, inputs: list[Input]) -> Floats:
+        started, rows = time.perf_counter(), self._encoder.encode(inputs)
+        self._speeds.add_prefill(sum(len(item.ids) for item in inputs), time.perf_counter() - started)
+        return rows
 
     def _load(self) -> Capabilities:
         checkpoint, settings = self._checkpoint, self.settings
@@ -100,6 +109,7 @@ class EncoderWorker(BaseModelWorker):
         if (context_length := settings.context_length or min(trained, longest)) > longest:
             raise SetupError(f"--context-length {context_length} is more than the model's {longest}. Use less.")
         self._tokenizer = InputTokenizer(tokenizer, recipe, vocab_size, context_length)
+        self._timed([Input([0] * (trial := min(_TRIAL_TOKENS, context_length)), [0] * trial)])
         features = {"embeddings", "token_ids", "dimensions"} if recipe.pooling else {"rerank"}
         return Capabilities(
             context_length=context_length,

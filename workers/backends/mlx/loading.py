@@ -24,7 +24,7 @@ def load_runner(
     checkpoint: Checkpoint, context_length: int, settings: WorkerSettings
 ) -> tuple[LibraryRunner[MlxState], str]:
     """The runner, and its precision."""
-    checkpoint.weight_files()
+    checkpoint.loose_weight_files()
     free = min(machine.available_memory(), int(mx.device_info().get("max_recommended_working_set_size", 2**63)))
     mx.set_cache_limit(_POOL_BYTES)
     maybe_set_recommended_wired_limit()

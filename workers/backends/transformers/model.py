@@ -30,6 +30,8 @@ class TorchModel:
         self.rewinds = states.is_rewindable(trial.cache)
         # Padding moves a sequence along the cache, so the model must be told its positions, or need none.
         is_told = "position_ids" in self._parameters or model.config.model_type in _POSITIONS_FROM_MASK
+        # Llama 4 takes its attention's temperature from the cache's length all the same.
+        is_told &= not getattr(model.config.get_text_config(decoder=True), "attn_temperature_tuning", False)
         self.batches = states.is_mergeable(trial.cache) and (is_told or all(trial.cache.is_linear))
 
     def new_state(self) -> TorchState:

@@ -34,6 +34,8 @@ class Vision:
         tokenizer.chat_template = self._processor.chat_template or tokenizer.chat_template
         self._processor.chat_template = with_chat_template(tokenizer, chat_template).chat_template
         self.tokenizer = ModelTokenizer(tokenizer, takes_parts=True)
+        if self.tokenizer.template and self.tokenizer.template.prints_parts:
+            raise NotImplementedError("the chat template takes no list of texts and images")
 
     def process(self, chat: Chat, context_length: int) -> tuple[list[int], Media]:
         """Refuses a chat that leaves no room for a reply. It takes long: use a thread."""

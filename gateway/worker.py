@@ -1,0 +1,84 @@
+"""A worker as a gateway sees it: what it last said, and what we have sent it since."""
+
+import math
+
+from common.link import Link
+from common.status import DEFAULT_SLOWDOWN, Activity, WorkerStatus, slots_held
+from gateway.health import Health
+from gateway.job import Job
+from gateway.prefixes import PrefixMemory
+
+_UNMEASURED = Activity(prefill_tokens_per_s=1000, decode_tokens_per_s=50)
+_LEAST_SLOWDOWN = 0.01  # so that of two equals, the emptier wins
+# The streams on a worker stand still while it reads a prompt, so that time is charged for each of them. It is charged
+# twice, as they then also stay longer in everyone's way. Without this, conversations leave their caches for too little.
+_STALL_WEIGHT = 2
+
+
+class Worker:
+    def __init__(self, link: Link, status: WorkerStatus) -> None:
+        self.link = link
+        self.status = status
+        self.jobs: dict[str, Job] = {}
+        self.in_flight = 0  # slots, by our own count: a heartbeat's is a second old
+        self.allowance = math.inf  # of requests to offer it; finite once another gateway has beaten us to its slots
+        self.health = Health()
+        self.prefixes = PrefixMemory()
+        self.assumed = _UNMEASURED  # the speeds to go by where it states none
+        self._unread: dict[Job, int] = {}  # prompt tokens of the jobs that have no token yet
+        self.recount()
+
+    def recount(self) -> None:
+        """After any change. Routing reads these of every worker for every request, so they are kept ready."""
+        status, stated, assumed = self.status, self.status.activity, self.assumed
+        lone = 1 / (stated.decode_tokens_per_s or assumed.decode_tokens_per_s or 1)
+        slowdown = DEFAULT_SLOWDOWN if stated.batch_slowdown is None else max(stated.batch_slowdown, _LEAST_SLOWDOWN)
+        self.in_flight = sum(
+            slots_held(len(job.progress), job.open_choices, status.limit) for job in self.jobs.values()
+        )
+        self.has_room = self.allowance > 0 and self.in_flight < (1 if self.health.is_on_trial else status.limit)
+        self.occupancy = min(self.in_flight + status.running_elsewhere, status.limit - 1)
+        self.seconds_a_sequence = lone * slowdown
+        self.seconds_a_step = lone + self.seconds_a_sequence * self.occupancy  # with one sequence more
+        self.seconds_a_prompt_token = 1 / (stated.prefill_tokens_per_s or assumed.prefill_tokens_per_s or 1)
+        self.seconds_of_backlog = sum(self._unread.values()) * self.seconds_a_prompt_token
+        self.cost_a_prompt_token = self.seconds_a_prompt_token * (1 + _STALL_WEIGHT * self.occupancy)
+
+    @property
+    def context_length(self) -> float:
+        """One that states none is given any prompt, and judges for itself."""
+        able = self.status.capabilities
+        return (able.context_length or math.inf) if able else 0
+
+    @property
+    def numerics(self) -> tuple[str, str | None]:
+        return self.status.backend, self.status.capabilities.precision if self.status.capabilities else None
+
+    def can_serve(self, job: Job) -> bool:
+        status = self.status
+        if status.state != "ready" or status.capabilities is None or not job.may_use(status.name):
+            return False
+        return self.context_length > job.needs_context_over and job.fits(status.capabilities)
+
+    def takes(self, job: Job) -> bool:
+        """One request with more choices than slots counts for half of them. A second would shut out all others."""
+        limit = self.status.limit
+        return len(job.progress) <= limit or all(len(held.progress) <= limit for held in self.jobs.values())
+
+    def add(self, job: Job) -> None:
+        self.jobs[job.request.id] = job
+        self._unread[job] = job.tokens_to_read - self.prefixes.cached(job.footprint)
+        self.prefixes.remember(
+            job.footprint, self.status.capabilities.max_total_tokens if self.status.capabilities else 0
+        )
+        self.allowance -= 1
+        self.recount()
+
+    def has_read(self, job: Job) -> None:
+        if self._unread.pop(job, None) is not None:
+            self.recount()
+
+    def remove(self, job: Job) -> None:
+        del self.jobs[job.request.id]
+        self._unread.pop(job, None)
+        self.recount()

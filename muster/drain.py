@@ -1,0 +1,22 @@
+"""`muster drain`."""
+
+import asyncio
+from urllib.parse import quote
+
+from muster.client import admin_client, json_of
+from muster.flags import ClientFlags
+
+
+async def drain(name: str, client: ClientFlags, *, wait: bool) -> None:
+    async with admin_client(client) as http:
+        json_of(await http.post(f"/admin/workers/{quote(name, safe='')}/drain"))
+        print(f"Worker {name} is draining.", flush=True)
+        boot = None
+        while wait:
+            rows = json_of(await http.get("/admin/workers"))["workers"]
+            row = next((row for row in rows if row["name"] == name and row["state"] != "lost"), None)
+            # A service manager may already have started another under its name.
+            if row is None or row["boot"] != (boot := boot or row["boot"]):
+                print(f"Worker {name} has left.")
+                return
+            await asyncio.sleep(0.2)

@@ -1,0 +1,46 @@
+"""`launch-gateway`: one more gateway for a cluster."""
+
+import asyncio
+
+from common import tls
+from common.addresses import is_loopback
+from common.messages import Access
+from common.secrets import ADMIN_KEY
+from gateway.uplink import keep_uplinks
+from muster.credentials import api_keys_for, checked_secret, given_api_keys, secret_store
+from muster.flags import DialFlags, GatewayFlags, LocalFlags
+from muster.front import advertised_url, close_gracefully, gateway_settings, listening
+from muster.server import serving
+
+
+async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, closing: asyncio.Event) -> None:
+    """Serves from when a controller has first said whom to let in, until `closing` is set."""
+    store, given_key = secret_store(local), checked_secret("--admin-key", flags.admin_key)
+    controllers, trust = dial.urls(), tls.trust(local.ca_certs)
+    with listening(flags) as (listener, endpoint):
+        settings = gateway_settings(flags, "", "", ())
+        is_informed, own_keys = asyncio.Event(), given_api_keys(flags)
+
+        def admin_key() -> str:
+            settings.admin_key = given_key or store.find(ADMIN_KEY) or ""  # a controller here may only now have made it
+            return settings.admin_key
+
+        def on_access(access: Access) -> None:
+            settings.join_token = access.join_token
+            if access.api_keys:  # an API that has had a key never opens up
+                settings.api_keys = (*own_keys, *access.api_keys)
+            is_informed.set()
+
+        async with asyncio.TaskGroup() as tasks:
+            address = advertised_url(flags, endpoint)
+            uplinks = tasks.create_task(keep_uplinks(controllers, address, admin_key, trust, on_access))
+            await is_informed.wait()
+            generated = ""
+            if not settings.api_keys:
+                settings.api_keys = api_keys_for(store, flags, on_loopback=is_loopback(endpoint.host))
+                generated = "".join(f"\nAPI key: {key}" for key in settings.api_keys if key not in own_keys)
+            async with serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile) as dispatcher:
+                print(f"A gateway is up at {endpoint.local_url}; workers dial {address}.{generated}", flush=True)
+                await closing.wait()
+                await close_gracefully(dispatcher)
+            uplinks.cancel()

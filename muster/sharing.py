@@ -1,0 +1,74 @@
+"""Several controllers on one Redis: they take the same secrets, and tell workers and gateways of each other."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from typing import NoReturn
+
+from common import limits
+from common.errors import SetupError
+from common.secrets import API_KEY, SecretStore, is_usable_secret, new_secret
+from controller.addresses import AddressBook
+from controller.store.redis_store import RedisStore, StoreAwayError
+from gateway.settings import GatewaySettings
+
+logger = logging.getLogger(__name__)
+
+
+class Sharing:
+    def __init__(self, redis: RedisStore, local: SecretStore) -> None:
+        self._redis = redis
+        self._local = local
+        self._secrets: dict[str, str] = {}
+        self._is_away = False
+
+    async def settle_secrets(self, needed: Iterable[str]) -> None:
+        """Makes the state folder's the cluster's. With copies there, a controller can start while Redis is down."""
+        ours = {name: self._local.find(name) for name in needed}
+        offered = {name: secret or new_secret() for name, secret in ours.items()}
+        while True:
+            try:
+                shared = await self._redis.share_secrets(offered)
+                break
+            except StoreAwayError as error:
+                can_go_on = all(ours.values())
+                self._report_away(error, "goes on without it" if can_go_on else "waits for it, to learn the secrets")
+                if can_go_on:
+                    self._secrets = offered
+                    return
+                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+        for name in shared.keys() & {*offered, API_KEY}:
+            self._adopt(name, shared[name])
+
+    async def keep_in_touch(self, addresses: AddressBook, settings: GatewaySettings) -> NoReturn:
+        """While Redis is away, the controllers that were last heard of stay listed."""
+        assert addresses.own
+        has_warned = False
+        while True:
+            try:
+                shared = await self._redis.share_secrets(self._secrets)
+                if not settings.api_keys and API_KEY in shared:  # another controller has closed the API
+                    settings.api_keys = (self._adopt(API_KEY, shared[API_KEY]),)
+                addresses.controllers = await self._redis.meet(addresses.own)
+            except (SetupError, StoreAwayError) as error:
+                self._report_away(error, "goes on without it")
+            else:
+                if self._is_away:
+                    logger.info("Redis at %s is back.", self._redis.address)
+                if not has_warned and not self._secrets.items() <= shared.items():
+                    logger.warning("Redis holds other secrets than this controller. Restart it to take them on.")
+                    has_warned = True
+                self._is_away = False
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+
+    def _adopt(self, name: str, secret: str) -> str:
+        if not is_usable_secret(secret):
+            raise SetupError(f"The {name} in Redis at {self._redis.address} is damaged. Delete it from muster:secrets.")
+        self._local.adopt(name, secret)
+        self._secrets[name] = secret
+        return secret
+
+    def _report_away(self, error: Exception, meanwhile: str) -> None:
+        if not self._is_away:
+            logger.warning("Cannot use Redis at %s (%s). This controller %s.", self._redis.address, error, meanwhile)
+        self._is_away = True

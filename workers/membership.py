@@ -1,0 +1,142 @@
+"""A worker's links to the controllers and the gateways, from joining to leaving."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import replace
+
+from common import tls
+from common.contacts import Contacts, Dialling
+from common.dialer import Caller, Dialer
+from common.link import Link
+from common.messages import CONTROLLER_PATH, GATEWAY_PATH, INSTANCE_HEADER, NAME_HEADER, Directory, Drain, LinkMessage
+from common.secrets import JOIN_TOKEN, SecretStore
+from common.status import WorkerStatus
+from workers.session import Session
+from workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+
+class Membership:
+    def __init__(
+        self, settings: WorkerSettings, status: Callable[[], WorkerStatus], new_session: Callable[[Link], Session]
+    ) -> None:
+        self.is_draining = False
+        self.was_ready = asyncio.Event()
+        self._settings = settings
+        self._status = status
+        self._new_session = new_session
+        self._contacts = Contacts(settings.controllers)
+        self._caller = Caller("worker", settings.name, self._headers, self._trust, lambda: self._contacts.is_member)
+        self._sessions: dict[Link, Session] = {}
+        self._controller_links: set[Link] = set()
+        self._has_left = asyncio.Event()
+
+    @property
+    def has_gateway(self) -> bool:
+        return bool(self._sessions)
+
+    async def run(self) -> None:
+        """Returns once it has drained."""
+        dialers: set[asyncio.Task[None]] = set()
+
+        def spawn(dialling: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+            dialers.add(task := tasks.create_task(dialling))
+            task.add_done_callback(dialers.discard)
+            return task
+
+        async with asyncio.TaskGroup() as tasks:
+            self._controllers = Dialling(
+                spawn, self._contacts.controllers, self._dial_controller, self._serve_controller
+            )
+            self._gateways = Dialling(spawn, self._wanted_gateways, self._dial_gateway, self._serve_gateway)
+            self._controllers.update()
+            await self._has_left.wait()
+            for dialer in list(dialers):
+                dialer.cancel()
+
+    def announce(self) -> None:
+        """Tells every peer of a change, ahead of the next heartbeat."""
+        status = self._status()
+        for link in self._controller_links:
+            link.send(status)
+        for link, session in self._sessions.items():
+            link.send(_told_to(session, status))
+        if status.state == "ready":
+            self.was_ready.set()
+
+    def drain(self) -> None:
+        """Each gateway closes its link once it has nothing left here, so no last token is cut off."""
+        if not self.is_draining:
+            logger.info(
+                "Draining: %d running sequences move or finish, and this worker leaves.", self._status().running
+            )
+            self.is_draining = True
+            self.announce()
+            self._leave_if_drained()
+
+    def _leave_if_drained(self) -> None:
+        if self.is_draining and not self._sessions:
+            asyncio.get_running_loop().call_later(0.05, self._has_left.set)  # for the controllers to be told
+
+    def _wanted_gateways(self) -> set[str]:
+        return set() if self.is_draining else self._contacts.gateways()
+
+    def _dial_controller(self, url: str) -> Dialer:
+        return Dialer(self._caller, url, CONTROLLER_PATH, peer="controller")
+
+    def _dial_gateway(self, url: str) -> Dialer:
+        return Dialer(self._caller, url, GATEWAY_PATH, peer=None if url in self._contacts.controllers() else "gateway")
+
+    async def _serve_controller(self, url: str, link: Link) -> None:
+        def on_message(message: LinkMessage) -> None:
+            if isinstance(message, Drain):
+                self.drain()
+            elif isinstance(message, Directory) and self._contacts.hear(url, message):
+                update()
+
+        def update() -> None:
+            for dialling in (self._controllers, self._gateways):
+                dialling.update(self._contacts.duplicates)
+
+        self._controller_links.add(link)
+        try:
+            await link.run(on_message, self._status)
+        finally:
+            self._controller_links.discard(link)
+            self._contacts.lose(url)
+
+    async def _serve_gateway(self, url: str, link: Link) -> None:
+        session = self._sessions[link] = self._new_session(link)
+        try:
+            self.announce()
+            await link.run(session.hear, lambda: _told_to(session, self._status()))
+        finally:
+            del self._sessions[link]
+            session.close()
+            self._leave_if_drained()
+
+    def _headers(self) -> dict[str, str]:
+        settings = self._settings
+        # Read anew each time: a controller on this machine may only now have made it.
+        token = settings.join_token or SecretStore(Path(settings.state_dir)).find(JOIN_TOKEN)
+        return {
+            "authorization": f"Bearer {token or 'none'}",
+            NAME_HEADER: settings.name,
+            INSTANCE_HEADER: settings.instance,
+        }
+
+    def _trust(self, url: str) -> ssl.SSLContext:
+        settings = self._settings
+        if settings.pinned_certificate and url in settings.controllers:
+            return tls.trust_only(settings.pinned_certificate)
+        return tls.trust(settings.ca_certs)
+
+
+def _told_to(session: Session, status: WorkerStatus) -> WorkerStatus:
+    return replace(status, running_elsewhere=max(0, status.running - session.running))

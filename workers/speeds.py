@@ -1,0 +1,58 @@
+"""A worker's speeds, from timings as they come. Gateways route by them."""
+
+from msgspec.structs import replace
+
+from common.status import DEFAULT_SLOWDOWN, Activity
+
+_SMOOTHING = 0.1
+_BATCH_SCALE = 4.0  # in a batch of about this size, a surprise is put down to both terms alike
+
+
+class Speeds:
+    """A decoding step is taken to last `lone + each * (sequences - 1)` seconds."""
+
+    def __init__(self) -> None:
+        self._lone = self._each = 0.0
+        self._steps = 0
+        self._knows_each = False
+        self._prefill_tokens = self._prefill_seconds = 0.0
+
+    @property
+    def prefill(self) -> float | None:
+        """In tokens a second. A long prompt counts for more: a short one's time goes on starting."""
+        return self._prefill_tokens / self._prefill_seconds if self._prefill_seconds else None
+
+    @property
+    def has_timed_a_step(self) -> bool:
+        return self._steps > 0
+
+    def add_prefill(self, tokens: int, seconds: float, beside: float = 0) -> None:
+        """The time that a step of the sequences `beside` it takes is not the prompt's."""
+        if beside >= 1:
+            seconds = max(seconds - self._lone - self._each * (beside - 1), seconds / 2)
+        self._prefill_tokens += tokens - 2 * _SMOOTHING * self._prefill_tokens
+        self._prefill_seconds += max(seconds, 1e-6) - 2 * _SMOOTHING * self._prefill_seconds
+
+    def add_step(self, sequences: float, seconds: float) -> None:
+        others, seconds = sequences - 1, max(seconds, 1e-6)
+        self._steps += 1
+        if self._steps == 1:
+            self._lone = seconds / (1 + DEFAULT_SLOWDOWN * others)
+            self._each = DEFAULT_SLOWDOWN * self._lone
+        elif others >= 1 and not self._knows_each:
+            self._each, self._knows_each = min(max(seconds - self._lone, 0) / others, self._lone), True
+        else:
+            expected, weight = self._lone + self._each * others, others / _BATCH_SCALE**2
+            # One pause, for a swap or a sleep, says little about the next step.
+            surprise = (min(seconds, 4 * expected) - expected) * max(_SMOOTHING, 1 / self._steps)
+            correction = surprise / (1 + weight * others)
+            self._lone = max(self._lone + correction, self._lone / 2)
+            self._each = min(max(self._each + correction * weight, 0), self._lone)
+
+    def stated_in(self, activity: Activity) -> Activity:
+        return replace(
+            activity,
+            prefill_tokens_per_s=self.prefill and round(self.prefill, 2),
+            decode_tokens_per_s=round(1 / self._lone, 3) if self._steps else None,
+            batch_slowdown=round(self._each / self._lone, 3) if self._knows_each else None,
+        )
