@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from common import limits
 from common.status import Activity, WorkerStatus
 from gateway.job import Job
+from gateway.prefixes import PrefixIndex
 from gateway.worker import Worker
 
 _MOST_KINDS = 256
@@ -25,6 +26,7 @@ class Fleet:
     def __init__(self) -> None:
         self.models: dict[str, Model] = {}  # a model stays listed while its workers are away
         self.workers: dict[Worker, None] = {}
+        self.prefixes: PrefixIndex[Worker] = PrefixIndex()
         self._by_model: dict[str, list[Worker]] = {}
         self._able: dict[Hashable, list[Worker]] = {}
 
@@ -56,6 +58,7 @@ class Fleet:
 
     def remove(self, worker: Worker) -> None:
         del self.workers[worker]
+        self.prefixes.forget(worker)
         for model in worker.status.models:
             self._by_model[model].remove(worker)
             if not self._by_model[model]:

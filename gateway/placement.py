@@ -96,5 +96,7 @@ class Placement:
     def _assign(self, job: Job, worker: Worker) -> None:
         self.workers[job], job.is_servable = worker, True
         self._queue.note_start(job)
-        worker.add(job)
+        prefixes, able = self._fleet.prefixes, worker.status.capabilities
+        worker.add(job, prefixes.cached(job.footprint).get(worker, 0))
+        prefixes.remember(worker, job.footprint, able.max_total_tokens if able else None)
         worker.link.send_bulk(Submit(job.ticket, job.request, job.progress))

@@ -1,12 +1,15 @@
 """How long a prompt is, and how much of it a worker has probably cached. A guess: we have no tokenizer."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Generic, NamedTuple, TypeVar
 
 from common.encoding import EmbeddingRequest, RerankRequest
 from common.features import Work
 from common.generation import Chat, Message, Prompt, Text, Tokens
+
+Holder = TypeVar("Holder")
 
 _CHARACTERS_A_TOKEN = 4
 _IMAGE_TOKENS = 1000
@@ -61,27 +64,47 @@ def _tokens_in(prompt: Prompt) -> int:
     return len(prompt.ids) if isinstance(prompt, Tokens) else len(prompt.text) // _CHARACTERS_A_TOKEN
 
 
-class PrefixMemory:
-    """What one worker has been sent, for as long as its cache would keep it."""
+@dataclass
+class _Memory:
+    added: OrderedDict[int, int] = field(default_factory=OrderedDict)  # each mark's tokens since the one before
+    tokens: int = 0
+
+
+class PrefixIndex(Generic[Holder]):
+    """What each worker has been sent, for as long as its cache would keep it."""
 
     def __init__(self) -> None:
-        self._added: OrderedDict[int, int] = OrderedDict()  # each mark's tokens since the one before, oldest first
-        self._tokens = 0
+        self._holders: dict[int, list[Holder]] = {}
+        self._memories: defaultdict[Holder, _Memory] = defaultdict(_Memory)
 
-    def cached(self, footprint: Footprint) -> int:
-        found = 0
+    def cached(self, footprint: Footprint) -> dict[Holder, int]:
+        """The tokens of it that each has, if it has any."""
+        found: dict[Holder, int] = {}
         for key, tokens in footprint.marks:
-            if key not in self._added:
+            if key not in self._holders:
                 break
-            found = tokens
+            found.update(dict.fromkeys(self._holders[key], tokens))
         return found
 
-    def remember(self, footprint: Footprint, capacity: int | None) -> None:
-        marks = footprint.marks
+    def remember(self, holder: Holder, footprint: Footprint, capacity: int | None) -> None:
+        marks, memory = footprint.marks, self._memories[holder]
         for index in reversed(range(len(marks))):  # so that a beginning outlasts what follows it
             key, tokens = marks[index]
-            added = tokens - (marks[index - 1][1] if index else 0)
-            self._tokens += added - self._added.pop(key, 0)
-            self._added[key] = added
-        while self._tokens > (capacity or _UNSTATED_CAPACITY) or len(self._added) > _MOST_REMEMBERED:
-            self._tokens -= self._added.popitem(last=False)[1]
+            if key not in memory.added:
+                self._holders.setdefault(key, []).append(holder)
+                memory.added[key] = tokens - (marks[index - 1][1] if index else 0)
+                memory.tokens += memory.added[key]
+            memory.added.move_to_end(key)
+        while memory.tokens > (capacity or _UNSTATED_CAPACITY) or len(memory.added) > _MOST_REMEMBERED:
+            key, tokens = memory.added.popitem(last=False)
+            memory.tokens -= tokens
+            self._drop(key, holder)
+
+    def forget(self, holder: Holder) -> None:
+        for key in self._memories.pop(holder, _Memory()).added:
+            self._drop(key, holder)
+
+    def _drop(self, key: int, holder: Holder) -> None:
+        self._holders[key].remove(holder)
+        if not self._holders[key]:
+            del self._holders[key]

@@ -3,6 +3,8 @@
 import math
 import random
 from enum import StrEnum
+from itertools import islice
+from operator import attrgetter
 
 from gateway.fleet import Fleet
 from gateway.job import Job
@@ -10,6 +12,7 @@ from gateway.worker import Worker
 
 _OTHER_NUMERICS = 3.0  # how much faster a worker must be, for a reply to go on in other arithmetic than it began in
 _WAITING_MARGIN = 0.8  # a slot now is surer than one that is only expected
+_SHORTLIST = 16
 _MUCH_FASTER = 3.0
 _WORTH_A_MOVE_SECONDS = 1.0
 
@@ -36,10 +39,9 @@ class Router:
             return None
         if self._method is DispatchMethod.LEAST_LOADED:
             seconds = self._seconds(job, free)
-            soonest = min(seconds)
-            if ahead is not None and len(free) < len(workers) and self._is_worth_waiting(job, workers, soonest, ahead):
-                return None
-            return free[seconds.index(soonest)]
+            best = min(seconds, key=seconds.__getitem__)
+            may_wait = ahead is not None and len(free) < len(workers)
+            return None if may_wait and self._is_worth_waiting(job, workers, seconds[best], ahead or 0) else best
         free = [worker for worker in free if worker.numerics == job.numerics] or free
         if self._method is DispatchMethod.LOTTERY:
             stated = [
@@ -69,29 +71,38 @@ class Router:
             and worker.takes(job)
         ]
         seconds = self._seconds(job, faster, minds_numerics=False)
-        return faster[seconds.index(min(seconds))] if faster and min(seconds) < staying / 2 else None
+        best = min(seconds, key=seconds.__getitem__, default=None)
+        return best if best and seconds[best] < staying / 2 else None
 
-    def _seconds(self, job: Job, workers: list[Worker], *, minds_numerics: bool = True) -> list[float]:
-        """Until each would finish the job if it had a slot now, and what reading the prompt costs the others there."""
-        prompt, footprint, reply = job.tokens_to_read, job.footprint, self._reply_tokens(job)
-        others = job.open_choices - 1
-        seconds = [
-            worker.seconds_of_backlog
-            + worker.cost_a_prompt_token * (prompt - worker.prefixes.cached(footprint))
-            + reply * (_with_more_sequences(worker, others) if others else worker.seconds_a_step)
+    def _seconds(self, job: Job, workers: list[Worker], *, minds_numerics: bool = True) -> dict[Worker, float]:
+        """Until each would finish the job if it had a slot now, and what reading the prompt costs the others there.
+
+        Of a large fleet, only the likeliest are weighed.
+        """
+        prompt, reply, others = job.tokens_to_read, self._reply_tokens(job), job.open_choices - 1
+        cached, numerics = self._fleet.prefixes.cached(job.footprint), job.numerics if minds_numerics else None
+        if len(workers) > 2 * _SHORTLIST:
+            workers = sorted(workers, key=attrgetter("typical_seconds"))
+            most = max(cached.values(), default=-1)
+            warmest = (worker for worker in workers[_SHORTLIST:] if cached.get(worker) == most)
+            alike = (worker for worker in workers if worker.numerics == numerics) if numerics else ()
+            workers = [*workers[:_SHORTLIST], *islice(warmest, _SHORTLIST), *islice(alike, _SHORTLIST)]
+        return {
+            worker: (_OTHER_NUMERICS if numerics and numerics != worker.numerics else 1)
+            * (
+                worker.seconds_of_backlog
+                + worker.cost_a_prompt_token * (prompt - cached.get(worker, 0))
+                + reply * (_with_more_sequences(worker, others) if others else worker.seconds_a_step)
+            )
             for worker in workers
-        ]
-        if minds_numerics and (numerics := job.numerics):
-            pairs = zip(workers, seconds, strict=True)
-            return [each * (1 if worker.numerics == numerics else _OTHER_NUMERICS) for worker, each in pairs]
-        return seconds
+        }
 
     def _is_worth_waiting(self, job: Job, workers: list[Worker], now: float, ahead: int) -> bool:
         """Whether the full workers that are faster would, between them, finish it before `now` seconds."""
         full = [worker for worker in workers if not worker.has_room and not worker.health.is_on_trial]
         typical = self._fleet.models[job.request.model].reply_tokens
         rate = weighted = 0.0  # of slots coming free
-        for worker, seconds in zip(full, self._seconds(job, full), strict=True):
+        for worker, seconds in self._seconds(job, full).items():
             if seconds < _WAITING_MARGIN * now:
                 own_rate = worker.status.limit / (typical * worker.seconds_a_step + worker.seconds_of_backlog)
                 rate, weighted = rate + own_rate, weighted + own_rate * seconds

@@ -6,9 +6,9 @@ from common.link import Link
 from common.status import DEFAULT_SLOWDOWN, Activity, WorkerStatus, slots_held
 from gateway.health import Health
 from gateway.job import Job
-from gateway.prefixes import PrefixMemory
 
 _UNMEASURED = Activity(prefill_tokens_per_s=1000, decode_tokens_per_s=50)
+_TYPICAL = 200  # tokens, of a prompt and of a reply
 _LEAST_SLOWDOWN = 0.01  # so that of two equals, the emptier wins
 # The streams on a worker stand still while it reads a prompt, so that time is charged for each of them. It is charged
 # twice, as they then also stay longer in everyone's way. Without this, conversations leave their caches for too little.
@@ -23,7 +23,6 @@ class Worker:
         self.in_flight = 0  # slots, by our own count: a heartbeat's is a second old
         self.allowance = math.inf  # of requests to offer it; finite once another gateway has beaten us to its slots
         self.health = Health()
-        self.prefixes = PrefixMemory()
         self.assumed = _UNMEASURED  # the speeds to go by where it states none
         self._unread: dict[Job, int] = {}  # prompt tokens of the jobs that have no token yet
         self.recount()
@@ -43,6 +42,7 @@ class Worker:
         self.seconds_a_prompt_token = 1 / (stated.prefill_tokens_per_s or assumed.prefill_tokens_per_s or 1)
         self.seconds_of_backlog = sum(self._unread.values()) * self.seconds_a_prompt_token
         self.cost_a_prompt_token = self.seconds_a_prompt_token * (1 + _STALL_WEIGHT * self.occupancy)
+        self.typical_seconds = self.seconds_of_backlog + _TYPICAL * (self.cost_a_prompt_token + self.seconds_a_step)
 
     @property
     def context_length(self) -> float:
@@ -65,12 +65,9 @@ class Worker:
         limit = self.status.limit
         return len(job.progress) <= limit or all(len(held.progress) <= limit for held in self.jobs.values())
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job, cached_tokens: int) -> None:
         self.jobs[job.request.id] = job
-        self._unread[job] = job.tokens_to_read - self.prefixes.cached(job.footprint)
-        self.prefixes.remember(
-            job.footprint, self.status.capabilities.max_total_tokens if self.status.capabilities else 0
-        )
+        self._unread[job] = job.tokens_to_read - cached_tokens
         self.allowance -= 1
         self.recount()
 

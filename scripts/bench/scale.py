@@ -28,6 +28,7 @@ from simulated.engine import reply_to, words
 from simulated.server import MODEL
 from streams import post_stream
 
+REPLY_TOKENS = 40
 SYSTEM_PROMPT = " ".join(words(random.Random(0), 300))
 
 
@@ -58,12 +59,14 @@ async def converse(port: int, number: int, until: float, counts: dict[str, int])
         messages.append({"role": "user", "content": (said := " ".join(words(rng, 40)))})
         text, is_open = "", False
         async for event in post_stream(
-            port, "/v1/chat/completions", {"model": MODEL, "messages": messages, "stream": True}
+            port,
+            "/v1/chat/completions",
+            {"model": MODEL, "messages": messages, "stream": True, "max_tokens": REPLY_TOKENS},
         ):
             counts["open"] += not is_open
             counts["most open"], is_open = max(counts["most open"], counts["open"]), True
             text += event["choices"][0]["delta"].get("content", "")
-        assert text.split() == reply_to(said)
+        assert text.split() == reply_to(said)[:REPLY_TOKENS]
         counts["open"] -= 1
         counts["requests"] += 1
         messages.append({"role": "assistant", "content": text})
@@ -97,7 +100,9 @@ def main() -> None:
         gateway = stack.enter_context(running(*timed, log=subprocess.DEVNULL))
         wait_until(lambda: answers(f"{url}/health"), "the gateway")
         fleet = [Path(__file__).with_name("fleet.py"), "crawling", "--copies", args.workers]
-        stack.enter_context(running(sys.executable, *fleet, "--controller", url, "--join-token", "t"))
+        stack.enter_context(
+            running(sys.executable, *fleet, "--controller", url, "--join-token", "t", log=subprocess.DEVNULL)
+        )
 
         def ready() -> int:
             rows = httpx.get(f"{url}/admin/workers", headers={"authorization": "Bearer a"}, trust_env=False).json()

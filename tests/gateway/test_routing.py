@@ -171,3 +171,13 @@ def test_adding_a_slow_machine_costs_at_most_5_percent():
 @pytest.mark.parametrize(("name", "most"), [("mixed", 0.5), ("equal", 0.8)])
 def test_it_beats_the_shortest_queue(name, most):
     assert p95_of(name, 3) <= most * p95_of(name, 3, dispatch_method=DispatchMethod.SHORTEST_QUEUE)
+
+
+@simulated
+async def test_in_a_large_fleet_a_conversation_still_finds_its_cache():
+    gateway, *_ = await fleet(**{f"w{number}": MEDIUM for number in range(60)})
+    chat = [{"role": "user", "content": "abc " * 3000}]
+    (home,) = (await gateway.ask(chat)).workers
+    gateway.ask(asking_for(400), pinned_to=home)  # which makes it the last by load
+    await asyncio.sleep(1)
+    assert (await gateway.ask([*chat, {"role": "user", "content": "More"}])).workers == [home]

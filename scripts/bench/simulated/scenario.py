@@ -15,7 +15,7 @@ FLEETS = {
     # What a slow machine does to a fleet. Both get the load of the first.
     "pair": [FAST] * 2,
     "pair+slow": [FAST, FAST, SLOW],
-    "crawling": [Machine(prefill=2000, decode=4)],  # so that two cores can carry thousands of streams
+    "crawling": [Machine(prefill=2000, decode=2)],  # so that two cores can carry thousands of streams
 }
 LOAD = 0.6  # of the fleet's capacity
 SEEDS = (0, 1, 2)
