@@ -1,7 +1,7 @@
 """Child processes that cannot outlive their parent.
 
-The two share a socket. The parent sends the child's settings over it, so that no secret shows in the list
-of processes; the child says when it is ready; and the child exits when it closes, however the parent ended.
+The two share a socket. The parent sends the child's settings over it, so that no secret shows in the list of
+processes; the child sends lines, such as that it is ready; and it exits when that closes, however the parent ended.
 """
 
 import asyncio
@@ -23,14 +23,14 @@ import psutil
 from common.errors import SetupError
 from common.logs import start_logging
 
-# A child's main function takes its settings, and a function to call when it is ready, with a line for its parent.
+# A child's main function takes its settings, and a function that sends its parent a line.
 ChildMain = Callable[[bytes, Callable[..., None]], None]
 
 ORPHAN_SECONDS = 15  # for a child's own children to follow it
 
 # Ctrl-C reaches the whole process group. The parent acts on it, and its children follow.
 _BOOTSTRAP = f"import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); import {__name__} as c; c.run_as_child()"
-_READY = "ready:"
+_LINE = "line:"  # anything else is an error
 _EXIT_SECONDS = 3
 
 _exiting = threading.Lock()
@@ -42,15 +42,15 @@ class Child:
     process: asyncio.subprocess.Process
     _reader: asyncio.StreamReader
 
-    async def became_ready(self) -> str | None:
-        """Its line, or None if it ended first. Raises the `SetupError` that it ended with."""
+    async def next_line(self) -> str | None:
+        """None once it has ended. Raises the `SetupError` that it ended with."""
         try:
             line = (await self._reader.readline()).decode(errors="replace").strip()
         except ConnectionError:
             return None
-        if line and not line.startswith(_READY):
+        if line and not line.startswith(_LINE):
             raise SetupError(line)
-        return line.removeprefix(_READY) if line else None
+        return line.removeprefix(_LINE) if line else None
 
 
 @contextlib.asynccontextmanager
@@ -135,7 +135,7 @@ def run_as_child() -> NoReturn:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     try:
         run: ChildMain = pkgutil.resolve_name(main)
-        run(settings, lambda line="": parent.sendall(f"{_READY}{line}\n".encode()))
+        run(settings, lambda line="": parent.sendall(f"{_LINE}{line}\n".encode()))
     except SetupError as error:
         parent.sendall(" ".join(str(error).splitlines()).encode(errors="replace")[:4000] + b"\n")
         _exit(1)

@@ -15,8 +15,9 @@ Spawn = Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]]
 class Contacts:
     """What the controllers have said. While none can be reached, the last that they said holds."""
 
-    def __init__(self, given: Iterable[str]) -> None:
+    def __init__(self, given: Iterable[str], remembered: Iterable[str] = ()) -> None:
         self._given = set(given)
+        self._remembered = set(remembered)  # tried until any has spoken
         self._said: dict[str, Directory] = {}
         self._live: set[str] = set()
 
@@ -40,11 +41,17 @@ class Contacts:
         self._live.discard(url)
 
     def controllers(self) -> set[str]:
+        if not self._said:
+            return self._given | self._remembered
         return self._given | {peer for url in self._sources() for peer in self._said[url].controllers} - self.duplicates
+
+    def known(self) -> set[str]:
+        """Also those that answer and are not named: a controller that has just restarted may know of no other."""
+        return self.controllers() | self._live
 
     def gateways(self) -> set[str]:
         # A controller's own is on its port, and so outlives our link to that controller for as long as it does.
-        own = {url for url in self.controllers() | self._live if url in self._said and "" in self._said[url].gateways}
+        own = {url for url in self.known() if url in self._said and "" in self._said[url].gateways}
         return (own | {each for url in self._sources() for each in self._said[url].gateways if each}) - self.duplicates
 
     def _sources(self) -> Iterable[str]:

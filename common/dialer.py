@@ -7,13 +7,12 @@ import ssl
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Literal
-from urllib.parse import urlsplit
 
 import msgspec
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
-from common.addresses import is_loopback
+from common.addresses import is_loopback_url
 from common.errors import SetupError, first_line
 from common.link import FRAME_BYTES, Link, LinkLostError
 from common.messages import PROTOCOL_HEADER, PROTOCOL_VERSION
@@ -92,11 +91,7 @@ class Dialer:
             return None
         if self._peer:
             logger.info("Joined the %s at %s as %s.", self._peer, self._url, self._caller.name)
-        if (
-            not self._has_joined
-            and self._url.startswith("http:")
-            and not is_loopback(urlsplit(self._url).hostname or "")
-        ):
+        if not self._has_joined and self._url.startswith("http:") and not is_loopback_url(self._url):
             self._report("plain", "This link is not encrypted. On a network that you do not trust, use https.")
         self._has_joined, self._last_trouble = True, ""
         return connection

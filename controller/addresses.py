@@ -3,9 +3,8 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
-from urllib.parse import urlsplit
 
-from common.addresses import is_loopback
+from common.addresses import is_loopback, is_loopback_url
 from common.messages import Directory
 
 logger = logging.getLogger(__name__)
@@ -30,6 +29,6 @@ class AddressBook:
         """For the member that dialled from `client`. To one on another machine, our loopback would be its own."""
 
         def reachable(urls: Iterable[str]) -> list[str]:
-            return sorted(url for url in urls if is_loopback(client) or not is_loopback(urlsplit(url).hostname or ""))
+            return sorted(url for url in urls if is_loopback(client) or not is_loopback_url(url))
 
         return Directory(["", *reachable(self._gateways)], reachable(self.controllers - {self.own}), self.own)

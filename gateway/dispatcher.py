@@ -106,8 +106,8 @@ class Dispatcher:
                 else:  # our Cancel overtook a large Submit
                     worker.link.send(Cancel(ticket))
             case Busy(ticket) if job := _current(worker, ticket):
-                _allow(worker, 0)
                 self._placement.requeue(job)
+                _allow(worker, 0)
             case Failed(ticket, problem) if job := _current(worker, ticket):
                 self._failover.refused(worker, job, problem)
         if worker.has_room > before[0] or len(worker.jobs) < before[1]:
@@ -137,6 +137,7 @@ class Dispatcher:
     def _reconsider_waiting(self) -> None:
         """A job that waited for a worker to load or return learns now whether any can serve it."""
         for job in self.queue.jobs():
+            self._placement.widen(job)
             if not job.is_servable and (problem := refusal(self.fleet, job)):
                 self._fail(job, problem)
         self._placement.fill()

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable, Iterable
 
 from common import limits
@@ -16,6 +17,7 @@ from gateway.worker import Worker
 logger = logging.getLogger(__name__)
 
 _MOST_FAILURES = 3
+_UNNOTICED_SECONDS = 0.1
 
 
 class Failover:
@@ -32,7 +34,8 @@ class Failover:
                 self._fail(job, Problem(503, "worker_lost", message))
                 continue
             logger.info("Request %s moves from worker %s, which is lost.", job.request.id, worker.status.name)
-            if crash is not None:
+            # When several die together, a job is offered to each before we hear of it.
+            if crash is not None and (job.is_accepted or time.monotonic() - job.offered_at > _UNNOTICED_SECONDS):
                 job.crashes.add(crash)
             self._placement.requeue(job)
             if job.is_suspect:  # it is given to no one, while one of them may yet return alive
@@ -59,12 +62,13 @@ class Failover:
         return moves
 
     def _failed(self, worker: Worker, job: Job, problem: Problem) -> None:
+        job.failures += not worker.health.has_just_failed
         if worker.health.fail():
             name, seconds = worker.status.name, worker.health.rest_seconds
             logger.warning("Worker %s keeps failing (%s), and is set aside for %g s.", name, problem.code, seconds)
             self._fleet.reconsider()
         job.failed_on |= {worker.status.name}
-        if job.can_move and len(job.failed_on) < _MOST_FAILURES and self._fleet.able_to_serve(job):
+        if job.can_move and job.failures < _MOST_FAILURES and self._fleet.able_to_serve(job):
             self._placement.requeue(job)
         else:
             self._fail(job, problem)

@@ -17,6 +17,14 @@ class Health:
         self._failures = 0
         self._rests_until = 0.0
 
+    @property
+    def is_sound(self) -> bool:
+        return not self.is_resting and not self.is_on_trial
+
+    @property
+    def has_just_failed(self) -> bool:
+        return self._failures > 0
+
     def succeed(self) -> None:
         self._failures, self.is_on_trial = 0, False
         if not self.is_resting:

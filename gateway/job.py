@@ -35,6 +35,9 @@ class Job:
         self.problem: Problem | None = None
         self.crashes: set[str] = set()  # processes that died under it since it last gained a token
         self.failed_on: frozenset[str] = frozenset()  # names of workers
+        self.failures = 0  # on those of them that had seemed sound
+        self.offered_at = 0.0  # of this attempt
+        self.is_accepted = False  # this attempt
         self.needs_context_over: float = 0
         self.is_bulky = False  # writing its reply at one go would hold up the streams beside it
         self.changed = asyncio.Event()
@@ -100,12 +103,14 @@ class Job:
 
     def next_attempt(self) -> None:
         self.ticket = Ticket(self.request.id, self.ticket.attempt + 1)
+        self.is_accepted = False
 
     def restart(self) -> None:
         """Drops all progress, so that any kind of worker can take it."""
 
     def accept(self, worker: WorkerStatus, resolved: Request | None) -> None:
         self.served_by.append(worker)
+        self.is_accepted = True
         self.changed.set()
 
     def fail(self, problem: Problem) -> None:

@@ -40,9 +40,16 @@ class Placement:
         """It has waited its turn once, so it goes to the front, whatever the queue's bound."""
         self.unplace(job, cancel=True)
         job.next_attempt()
-        if job.can_restart and not self._fleet.able_to_serve(job):
-            job.restart()
+        self.widen(job)
         self._queue.add(job, first=True)
+
+    def widen(self, job: Job) -> None:
+        """With no worker left for a waiting job, it may go back to one that failed it, or start afresh."""
+        if job.failed_on and not self._fleet.able_to_serve(job):
+            job.failed_on = frozenset()
+        if job.can_resume and job.can_restart and not self._fleet.able_to_serve(job):
+            job.restart()
+            job.needs_context_over = 0
 
     def fill(self) -> None:
         """Gives out the free slots."""
@@ -80,7 +87,7 @@ class Placement:
         """A reply goes on where it is until another worker has room, so it never waits."""
         for job in list(worker.jobs.values()):
             job.count_its_length()
-            if job.loses_nothing_by_moving and (heir := self._router.choose(job, ahead=None)):
+            if job.loses_nothing_by_moving and (heir := self._router.heir(job)):
                 self._move(job, heir, "as that one drains")
         if not worker.jobs:
             self.draining.discard(worker)

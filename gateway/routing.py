@@ -51,6 +51,12 @@ class Router:
         fewest = min(worker.occupancy for worker in free)
         return self.rng.choice([worker for worker in free if worker.occupancy == fewest])
 
+    def heir(self, job: Job) -> Worker | None:
+        """For a job whose worker drains."""
+        able = self._fleet.able_to_serve(job)
+        seconds = self._seconds(job, [worker for worker in able if worker.is_sure_to_accept and worker.takes(job)])
+        return min(seconds, key=seconds.__getitem__, default=None)
+
     def slow_workers(self, model: str) -> list[Worker]:
         """Those that are at work while a much faster one is at least half idle, slowest first."""
         workers = self._fleet.workers_of(model) if self._method is DispatchMethod.LEAST_LOADED else []
@@ -120,6 +126,5 @@ def _with_more_sequences(worker: Worker, others: int) -> float:
 
 
 def _is_half_idle(worker: Worker) -> bool:
-    is_sound = worker.status.state == "ready" and not worker.health.is_resting and not worker.health.is_on_trial
     is_measured = bool(worker.status.activity.decode_tokens_per_s)
-    return is_sound and is_measured and worker.has_room and 2 * worker.occupancy < worker.status.limit
+    return is_measured and worker.is_sure_to_accept and 2 * worker.occupancy < worker.status.limit

@@ -15,10 +15,11 @@ async def keep_uplinks(
     address: str,
     admin_key: Callable[[], str | None],
     trust: ssl.SSLContext,
-    on_access: Callable[[Access], None],
+    on_access: Callable[[list[Access]], None],
 ) -> None:
-    """Has workers told to dial `address`, and passes on whom to let in."""
+    """Has workers told to dial `address`, and passes on whom the live controllers say to let in."""
     contacts = Contacts(controllers)
+    said: dict[str, Access] = {}
     caller = Caller(
         kind="gateway",
         name=address,
@@ -30,13 +31,15 @@ async def keep_uplinks(
     async def serve(url: str, link: Link) -> None:
         def on_message(message: LinkMessage) -> None:
             if isinstance(message, Access):
-                on_access(message)
+                said[url] = message
+                on_access([said[each] for each in sorted(said)])
                 if contacts.hear(url, message.directory):
                     dialling.update(contacts.duplicates)
 
         try:
             await link.run(on_message, lambda: ReplicaStatus(address))
         finally:
+            said.pop(url, None)
             contacts.lose(url)
 
     def dialer(url: str) -> Dialer:

@@ -1,6 +1,7 @@
 """A worker as a gateway sees it: what it last said, and what we have sent it since."""
 
 import math
+import time
 
 from common.link import Link
 from common.status import DEFAULT_SLOWDOWN, Activity, WorkerStatus, slots_held
@@ -54,6 +55,12 @@ class Worker:
     def numerics(self) -> tuple[str, str | None]:
         return self.status.backend, self.status.capabilities.precision if self.status.capabilities else None
 
+    @property
+    def is_sure_to_accept(self) -> bool:
+        """A reply that is doing well is given up for no other."""
+        has_slot = self.has_room and self.in_flight + self.status.running_elsewhere < self.status.limit
+        return has_slot and self.status.state == "ready" and self.health.is_sound
+
     def can_serve(self, job: Job) -> bool:
         status = self.status
         if status.state != "ready" or status.capabilities is None or not job.may_use(status.name):
@@ -69,6 +76,7 @@ class Worker:
         self.jobs[job.request.id] = job
         self._unread[job] = job.tokens_to_read - cached_tokens
         self.allowance -= 1
+        job.offered_at = time.monotonic()
         self.recount()
 
     def has_read(self, job: Job) -> None:
@@ -78,4 +86,5 @@ class Worker:
     def remove(self, job: Job) -> None:
         del self.jobs[job.request.id]
         self._unread.pop(job, None)
+        self.allowance += not job.is_accepted
         self.recount()

@@ -41,7 +41,7 @@ async def admin_client(flags: ClientFlags) -> AsyncIterator[httpx.AsyncClient]:
     if not (key := checked_secret("--admin-key", flags.admin_key) or secret_store(flags).find(ADMIN_KEY)):
         raise SetupError("This needs the controller's admin key. Pass --admin-key, or run it on that machine.")
     # A transport of our own takes no proxy from the environment.
-    options: Json = {"timeout": NO_READ_TIMEOUT, "transport": httpx.AsyncHTTPTransport(tls.trust(flags.ca_certs))}
+    options: Json = {"timeout": 10, "transport": httpx.AsyncHTTPTransport(tls.trust(flags.ca_certs))}
     try:
         async with httpx.AsyncClient(base_url=url, headers={"authorization": f"Bearer {key}"}, **options) as http:
             for other in preferred:

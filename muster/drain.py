@@ -3,6 +3,8 @@
 import asyncio
 from urllib.parse import quote
 
+from common import limits
+from common.errors import SetupError
 from muster.client import admin_client, json_of
 from muster.flags import ClientFlags
 
@@ -14,9 +16,11 @@ async def drain(name: str, client: ClientFlags, *, wait: bool) -> None:
         boot = None
         while wait:
             rows = json_of(await http.get("/admin/workers"))["workers"]
-            row = next((row for row in rows if row["name"] == name and row["state"] != "lost"), None)
+            row = next((row for row in rows if row["name"] == name), None)
             # A service manager may already have started another under its name.
             if row is None or row["boot"] != (boot := boot or row["boot"]):
                 print(f"Worker {name} has left.")
                 return
+            if row["state"] == "lost" and row["last_heartbeat_s"] > limits.SILENCE_SECONDS:
+                raise SetupError(f"Worker {name} was lost before it heard of the drain. Drain it again if it returns.")
             await asyncio.sleep(0.2)

@@ -20,6 +20,7 @@ def listen(host: str, port: int) -> socket.socket:
         if code == errno.EACCES:
             raise SetupError(f"This user may not listen on port {port}. Choose one above 1023 with --port.") from None
         raise SetupError(f"Cannot listen on {host!r}. Give --host an address of this machine, or 0.0.0.0.") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # which its connections inherit
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # ends a connection whose reader has stopped, with what it buffers
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(limits.STALL_SECONDS * 1000))
     return listener

@@ -1,9 +1,10 @@
 """`launch-gateway`: one more gateway for a cluster."""
 
 import asyncio
+import logging
 
 from common import tls
-from common.addresses import is_loopback
+from common.addresses import is_loopback, is_loopback_url
 from common.messages import Access
 from common.secrets import ADMIN_KEY
 from gateway.uplink import keep_uplinks
@@ -11,6 +12,8 @@ from muster.credentials import api_keys_for, checked_secret, given_api_keys, sec
 from muster.flags import DialFlags, GatewayFlags, LocalFlags
 from muster.front import advertised_url, close_gracefully, gateway_settings, listening
 from muster.server import serving
+
+logger = logging.getLogger(__name__)
 
 
 async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, closing: asyncio.Event) -> None:
@@ -25,14 +28,17 @@ async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, c
             settings.admin_key = given_key or store.find(ADMIN_KEY) or ""  # a controller here may only now have made it
             return settings.admin_key
 
-        def on_access(access: Access) -> None:
-            settings.join_token = access.join_token
-            if access.api_keys:  # an API that has had a key never opens up
-                settings.api_keys = (*own_keys, *access.api_keys)
+        def on_access(said: list[Access]) -> None:
+            settings.join_token = said[0].join_token
+            # Controllers differ while their keys are changed one by one. An API that has had a key never opens up.
+            if keys := [key for access in said for key in access.api_keys]:
+                settings.api_keys = tuple(dict.fromkeys([*own_keys, *keys]))
             is_informed.set()
 
         async with asyncio.TaskGroup() as tasks:
             address = advertised_url(flags, endpoint)
+            if is_loopback_url(address) and not any(map(is_loopback_url, controllers)):
+                logger.warning("Workers on other machines cannot reach %s. Pass --host 0.0.0.0.", address)
             uplinks = tasks.create_task(keep_uplinks(controllers, address, admin_key, trust, on_access))
             await is_informed.wait()
             generated = ""

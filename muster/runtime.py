@@ -118,7 +118,7 @@ def _cluster(order: bytes) -> Iterator[str]:
 
     async def hold() -> None:
         async with child_process("muster.runtime_process:main", order) as child:
-            if (line := await child.became_ready()) is None:
+            if (line := await child.next_line()) is None:
                 raise SetupError(f"Muster's process {describe_exit(await child.process.wait())}. See its output.")
             ready.set_result(line)
             await asyncio.Future()

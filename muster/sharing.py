@@ -14,6 +14,8 @@ from gateway.settings import GatewaySettings
 
 logger = logging.getLogger(__name__)
 
+_LOOKS_BEFORE_FOUNDING = 3
+
 
 class Sharing:
     def __init__(self, redis: RedisStore, local: SecretStore) -> None:
@@ -26,17 +28,22 @@ class Sharing:
         """Makes the state folder's the cluster's. With copies there, a controller can start while Redis is down."""
         ours = {name: self._local.find(name) for name in needed}
         offered = {name: secret or new_secret() for name, secret in ours.items()}
+        looks = 0
         while True:
             try:
-                shared = await self._redis.share_secrets(offered)
-                break
+                # If Redis has just restarted, running controllers are about to write the true ones again.
+                may_offer = all(ours.values()) or looks == _LOOKS_BEFORE_FOUNDING
+                if (shared := await self._redis.share_secrets(offered if may_offer else {})).keys() >= offered.keys():
+                    break
+                looks += 1
             except StoreAwayError as error:
+                looks = 0
                 can_go_on = all(ours.values())
                 self._report_away(error, "goes on without it" if can_go_on else "waits for it, to learn the secrets")
                 if can_go_on:
                     self._secrets = offered
                     return
-                await asyncio.sleep(limits.HEARTBEAT_SECONDS)
+            await asyncio.sleep(limits.HEARTBEAT_SECONDS)
         for name in shared.keys() & {*offered, API_KEY}:
             self._adopt(name, shared[name])
 
@@ -56,7 +63,7 @@ class Sharing:
                 if self._is_away:
                     logger.info("Redis at %s is back.", self._redis.address)
                 if not has_warned and not self._secrets.items() <= shared.items():
-                    logger.warning("Redis holds other secrets than this controller. Restart it to take them on.")
+                    logger.warning("Another controller has put other secrets in Redis. See muster:secrets there.")
                     has_warned = True
                 self._is_away = False
             await asyncio.sleep(limits.HEARTBEAT_SECONDS)

@@ -100,18 +100,18 @@ class BaseModelWorker(ABC):
             boot=self._boot,
         )
 
-    async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+    async def run(self, tell_parent: Callable[[str], None] = lambda _: None) -> None:
         """Serves until drained. It joins while it loads, so a wrong token is found before a long download."""
 
         async def start() -> None:
             self.declare(await self.load())
             await self._membership.was_ready.wait()
-            on_ready()
+            tell_parent("serving")
 
         try:
             async with asyncio.TaskGroup() as tasks:
                 backend = [tasks.create_task(self.watch()), tasks.create_task(start())]
-                await self._membership.run()
+                await self._membership.run(tell_parent)
                 for task in backend:
                     task.cancel()
         except ExceptionGroup as failures:

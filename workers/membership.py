@@ -31,18 +31,20 @@ class Membership:
         self._settings = settings
         self._status = status
         self._new_session = new_session
-        self._contacts = Contacts(settings.controllers)
+        self._contacts = Contacts(settings.controllers, settings.known_controllers)
         self._caller = Caller("worker", settings.name, self._headers, self._trust, lambda: self._contacts.is_member)
         self._sessions: dict[Link, Session] = {}
         self._controller_links: set[Link] = set()
         self._has_left = asyncio.Event()
+        self._tell_parent: Callable[[str], None] = lambda _: None
 
     @property
     def has_gateway(self) -> bool:
         return bool(self._sessions)
 
-    async def run(self) -> None:
+    async def run(self, tell_parent: Callable[[str], None]) -> None:
         """Returns once it has drained."""
+        self._tell_parent = tell_parent
         dialers: set[asyncio.Task[None]] = set()
 
         def spawn(dialling: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -77,6 +79,7 @@ class Membership:
                 "Draining: %d running sequences move or finish, and this worker leaves.", self._status().running
             )
             self.is_draining = True
+            self._tell_parent("draining")
             self.announce()
             self._leave_if_drained()
 
@@ -98,11 +101,9 @@ class Membership:
             if isinstance(message, Drain):
                 self.drain()
             elif isinstance(message, Directory) and self._contacts.hear(url, message):
-                update()
-
-        def update() -> None:
-            for dialling in (self._controllers, self._gateways):
-                dialling.update(self._contacts.duplicates)
+                self._tell_parent(" ".join(["controllers", *self._contacts.known()]))
+                for dialling in (self._controllers, self._gateways):
+                    dialling.update(self._contacts.duplicates)
 
         self._controller_links.add(link)
         try:

@@ -1,4 +1,4 @@
-"""A model's process, as the supervisor starts it. It exits with status 0 only when it has been drained."""
+"""A model's process, as the supervisor starts it."""
 
 import asyncio
 import signal
@@ -13,7 +13,7 @@ from workers.backends.choice import create_worker
 from workers.settings import WorkerSettings
 
 
-def main(encoded_settings: bytes, on_ready: Callable[[], None]) -> None:
+def main(encoded_settings: bytes, tell_parent: Callable[[str], None]) -> None:
     settings = msgspec.json.decode(encoded_settings, type=WorkerSettings)
     # The engine's thread takes the interpreter lock back after every kernel. At the usual 5 ms, a thread
     # that renders a large prompt would slow every stream a hundredfold.
@@ -22,7 +22,7 @@ def main(encoded_settings: bytes, on_ready: Callable[[], None]) -> None:
     async def serve() -> None:
         worker = create_worker(settings)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
-        await worker.run(on_ready)
+        await worker.run(tell_parent)
 
     try:
         # Not `asyncio.run`, which on failure would wait for a thread that is still downloading.

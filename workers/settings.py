@@ -11,6 +11,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     """Everything that a model's process is told. Most come from the flags in `docs/reference.md`."""
 
     controllers: tuple[str, ...]
+    known_controllers: tuple[str, ...] = ()  # others, that an earlier process of this worker was told of
     join_token: str | None = None  # None: whatever the state folder holds when the worker dials
     state_dir: str
     ca_certs: str | None = None

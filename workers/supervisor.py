@@ -8,6 +8,7 @@ import time
 
 import msgspec
 
+from common import limits
 from common.children import Child, child_process, describe_exit
 from common.errors import SetupError
 from workers.settings import WorkerSettings
@@ -24,43 +25,65 @@ async def supervise(settings: WorkerSettings, draining: asyncio.Event) -> None:
 
     Raises `SetupError` if the model never serves. Once it has, it is restarted whenever it ends otherwise.
     """
-    has_served, delay = False, _FIRST_DELAY_SECONDS
-    while not draining.is_set():
-        started = time.monotonic()
-        async with child_process("workers.process:main", msgspec.json.encode(settings)) as child:
-            passing_on = asyncio.create_task(_pass_on(draining, child))
+    await _Supervisor(settings, draining).run()
+    logger.info("Worker %s has left.", settings.name)
+
+
+class _Supervisor:
+    def __init__(self, settings: WorkerSettings, draining: asyncio.Event) -> None:
+        self._settings = settings
+        self._draining = draining
+        self._has_served = False
+        self._child_drains = False
+
+    async def run(self) -> None:
+        delay = _FIRST_DELAY_SECONDS
+        while not self._draining.is_set():
+            started = time.monotonic()
+            status = await self._run_child()
+            if self._child_drains or self._draining.is_set():
+                return
+            ending = f"The process of {self._settings.subject} {describe_exit(status)}"
+            if not self._has_served:
+                was_killed = status == -signal.SIGKILL
+                advice = "It probably ran out of memory: choose a smaller model." if was_killed else "See above."
+                raise SetupError(f"{ending} before it could serve. {advice}")
+            if time.monotonic() - started > _STABLE_SECONDS:
+                delay = _FIRST_DELAY_SECONDS
+            logger.warning("%s; starting it again in %g s.", ending, delay)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._draining.wait(), delay)
+            delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
+
+    async def _run_child(self) -> int:
+        async with child_process("workers.process:main", msgspec.json.encode(self._settings)) as child:
+            passing_on = asyncio.create_task(self._pass_on_draining(child))
             try:
-                if await child.became_ready() is not None:
-                    has_served = True
-                    served = ", ".join(settings.model_names) or f"the models of {settings.upstream}"
-                    logger.info("Worker %s is serving %s.", settings.name, served)
-                    await child.became_ready()  # a second line is the error that it ends with
+                while (line := await child.next_line()) is not None:
+                    self._hear(*line.split())
             except SetupError as error:
-                if not has_served:
+                if not self._has_served:
                     raise
                 logger.error("%s", error)
             finally:
                 passing_on.cancel()
-            status = await child.process.wait()
+            return await child.process.wait()
 
-        if status == 0 or draining.is_set():
-            break
-        ending = f"The process of {settings.subject} {describe_exit(status)}"
-        if not has_served:
-            advice = (
-                "It probably ran out of memory: choose a smaller model." if status == -signal.SIGKILL else "See above."
-            )
-            raise SetupError(f"{ending} before it could serve. {advice}")
-        if time.monotonic() - started > _STABLE_SECONDS:
-            delay = _FIRST_DELAY_SECONDS
-        logger.warning("%s; starting it again in %g s.", ending, delay)
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(draining.wait(), delay)
-        delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
-    logger.info("Worker %s has left.", settings.name)
+    def _hear(self, news: str, *details: str) -> None:
+        settings = self._settings
+        if news == "serving":
+            self._has_served = True
+            served = ", ".join(settings.model_names) or f"the models of {settings.upstream}"
+            logger.info("Worker %s is serving %s.", settings.name, served)
+        elif news == "controllers":  # the one that it was given may be gone when the next child starts
+            self._settings = msgspec.structs.replace(settings, known_controllers=details)
+        elif news == "draining":
+            self._child_drains = True
 
-
-async def _pass_on(draining: asyncio.Event, child: Child) -> None:
-    await draining.wait()
-    with contextlib.suppress(ProcessLookupError):
-        child.process.terminate()
+    async def _pass_on_draining(self, child: Child) -> None:
+        await self._draining.wait()
+        with contextlib.suppress(ProcessLookupError):
+            child.process.terminate()
+            await asyncio.sleep(2 * limits.SILENCE_SECONDS)
+            if not self._child_drains:  # it is frozen, and its gateways have moved its requests by now
+                child.process.kill()

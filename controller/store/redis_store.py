@@ -1,6 +1,7 @@
 """The controllers' secrets and addresses, in Redis. Each one writes its part again every second, so Redis may
 lose everything."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -11,7 +12,10 @@ from redis.asyncio import Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from common.addresses import is_loopback_url
 from common.errors import SetupError, first_line
+
+logger = logging.getLogger(__name__)
 
 _FORMAT_VERSION = "1"
 _FORMAT, _SECRETS, _CONTROLLERS = "muster:format", "muster:secrets", "muster:controllers"
@@ -24,16 +28,21 @@ class StoreAwayError(Exception):
 
 
 class RedisStore:
+    _redis: Any
+
     def __init__(self, url: str, ca_certs: str | None) -> None:
         options: dict[str, Any] = {"socket_timeout": _TIMEOUT_SECONDS, "socket_connect_timeout": _TIMEOUT_SECONDS}
         if url.startswith("rediss:") and ca_certs:
             options["ssl_ca_certs"] = ca_certs
         try:
-            self._redis: Any = Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0), **options)
+            self._redis = Redis.from_url(url, decode_responses=True, retry=Retry(NoBackoff(), 0), **options)
+            self._redis.connection_pool.make_connection()  # which does not connect, but checks the options
             parts = urlsplit(url)
             self.address = parts.netloc.rpartition("@")[2] or parts.path  # without the password
-        except ValueError:
+        except (TypeError, ValueError):
             raise SetupError("--redis-url is not valid. Give redis://host:6379/0, or rediss:// for TLS.") from None
+        if url.startswith("redis:") and not is_loopback_url(url):
+            logger.warning("Secrets go to Redis unencrypted. On a network that you do not trust, use rediss://.")
 
     async def share_secrets(self, ours: Mapping[str, str]) -> dict[str, str]:
         """Offers these, and returns all that there are. Of two for one name, the first stands."""

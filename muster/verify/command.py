@@ -15,7 +15,7 @@ from common.children import child_process, describe_exit
 from common.errors import RequestError, SetupError
 from common.features import PLAIN_TEXT
 from gateway.guard import WORKER_HEADER
-from muster.client import Json, admin_client, json_of
+from muster.client import NO_READ_TIMEOUT, Json, admin_client, json_of
 from muster.flags import ClientFlags, flag
 from muster.verify.cases import REPLY_TOKENS, Order, Reference
 from muster.verify.checks import Checker, Finding, tolerance_for
@@ -82,7 +82,7 @@ async def _ask_reference(model: str, flags: VerifyFlags, lengths: list[int], as_
         )
         async with child_process("muster.verify.reference:main", msgspec.json.encode(order)) as child:
             try:
-                if await child.became_ready() is None:
+                if await child.next_line() is None:
                     ending = describe_exit(await child.process.wait())
                     raise SetupError(f"Its process {ending}. For less memory, lower --max-prompt-tokens.")
             except SetupError as error:
@@ -95,7 +95,8 @@ async def _findings(
     http: httpx.AsyncClient, model: str, worker: Json, precision: str, reference: Reference, longest: int
 ) -> AsyncIterator[Finding]:
     async def post(route: str, body: Json) -> Json:
-        return json_of(await http.post(route, json={"model": model, **body}, headers={WORKER_HEADER: worker["name"]}))
+        pinned = {WORKER_HEADER: worker["name"]}
+        return json_of(await http.post(route, json={"model": model, **body}, headers=pinned, timeout=NO_READ_TIMEOUT))
 
     checker = Checker(post, worker["features"], tolerance_for(precision), reference)
     cases = [case for case in reference.cases if case.vector or case.is_chat == _only_chats(worker)]

@@ -151,6 +151,9 @@ def test_two_controllers_on_redis_outlast_each_other_and_redis_over_tls(machine,
     assert PASSWORD not in first.output + second.output
 
     first.signal_all(signal.SIGKILL)
+    worker.family()[1].kill()  # the next child still knows of the controller that it was not given
+    worker.until_output("is serving", times=2)
+    wait_for(lambda: state_at("b") == "ready")
     drain = machine.start("muster", "drain", "w", "--controller-address", f"{urls['a']},{urls['b']}", env=env)
     assert (drain.process.wait(60), worker.process.wait(60)) == (0, 0), drain.output
 
@@ -158,7 +161,8 @@ def test_two_controllers_on_redis_outlast_each_other_and_redis_over_tls(machine,
 def test_redis_that_cannot_be_used_says_why_and_loses_nothing(machine):
     start_redis(machine, "--port", port := free_port())
     url = f"redis://:{PASSWORD}@127.0.0.1:{port}"
-    assert "is not valid" in machine.start("launch-controller", "--redis-url", "box:6379").error_line()
+    for invalid in ("box:6379", f"{url}?timeout=5"):
+        assert "is not valid" in machine.start("launch-controller", "--redis-url", invalid).error_line()
     wrong = machine.start("launch-controller", "--redis-url", url.replace(PASSWORD, "guess")).error_line()
     assert "refuses the user or password" in wrong and "guess" not in wrong
 
@@ -171,3 +175,31 @@ def test_redis_that_cannot_be_used_says_why_and_loses_nothing(machine):
         assert (machine.admin_key, replaced.read_text().strip()) == ("theirs", own_key)
         store.set("muster:format", "2")
     assert "Upgrade Muster" in machine.start("launch-controller", "--redis-url", url).error_line()
+
+
+def test_a_new_controller_gives_running_ones_time_to_refill_an_empty_redis(machine):
+    url = f"redis://:{PASSWORD}@127.0.0.1:{(port := free_port())}"
+    controller = machine.start("launch-controller", "--redis-url", url).until_output("waits for it")
+    start_redis(machine, "--port", port)
+    with redis.Redis.from_url(url) as store:
+        wait_for(lambda: store.get("muster:format"))  # it has looked, and found no secrets
+        for name in ("admin-key", "join-token"):
+            store.hsetnx("muster:secrets", name, "the-true-one")
+    controller.until_output("Muster is up")
+    assert machine.admin_key == "the-true-one"
+
+
+def test_a_gateway_takes_the_keys_of_every_live_controller(machine):
+    ports, secrets = [free_port() for _ in range(3)], ["--admin-key", "admin", "--join-token", "token"]
+    for port in ports[:2]:
+        machine.start("launch-controller", "--port", port, "--api-keys", f"key{port}", *secrets)
+    addresses = ",".join(f"127.0.0.1:{port}" for port in ports[:2])
+    gateway = machine.start("launch-gateway", "--port", ports[2], "--controller-address", addresses, *secrets[:2])
+    gateway.until_output("A gateway is up")
+
+    def takes(port):
+        headers = {"authorization": f"Bearer key{port}"}
+        return machine.http.get(f"http://127.0.0.1:{ports[2]}/v1/models", headers=headers).is_success
+
+    wait_for(lambda: all(takes(port) for port in ports[:2] * 5), 30)
+    assert not takes(ports[2])

@@ -105,3 +105,11 @@ def test_a_rolling_restart_under_load_fails_no_request(machine, tiny_folder):
         assert len({reply.choices[0].message.content for reply in client.result()}) == 1
     assert any(reply.muster["moves"] for client in clients for reply in client.result())
     assert "No worker named 'c'" in machine.start("muster", "drain", "c").error_line()
+
+
+def test_sigterm_ends_a_worker_whose_process_is_frozen(machine, tiny_folder):
+    worker = start_worker(machine, "frozen", model=tiny_folder).until_output("is serving")
+    _, child = worker.family()
+    child.suspend()
+    worker.process.terminate()
+    assert worker.process.wait(60) == 0 and not child.is_running()

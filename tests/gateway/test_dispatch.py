@@ -264,3 +264,18 @@ async def test_a_users_backend_that_gives_a_wrong_type_costs_one_request(cluster
     assert "gave a bad Delta" in (await cluster.complete()).json()["error"]["message"]
     worker.generate_stream = sound
     assert (await cluster.complete()).status_code == 200
+
+
+async def test_a_refused_request_does_not_cost_a_gateway_its_turns(cluster):
+    async with running_cluster() as other:
+        worker = await cluster.add_worker(limit=1, also=[other.url], paused=True, context_length=100)
+        await eventually(lambda: other.view_of(worker))
+        crowd = [other.complete(prompt="crowd") for _ in range(20)]
+        await other.until_queued(19)
+        refused = cluster.complete(prompt="x" * 100)
+        await cluster.until_queued(1)
+        ours = cluster.complete(prompt="ours")
+        await cluster.until_queued(2)
+        worker.gate.set()
+        await asyncio.gather(refused, ours, *crowd)
+    assert [choice.prompt.text for choice in worker.started].index("ours") < 10

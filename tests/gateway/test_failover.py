@@ -178,3 +178,33 @@ async def test_requests_for_a_model_that_fails_to_load_are_answered(cluster):
     await cluster.until_queued(1)
     await worker.stop()
     assert error_of(await reply) == (503, "no_worker")
+
+
+async def test_workers_that_are_known_to_fail_use_up_no_retries(cluster):
+    for _ in range(3):
+        (await cluster.add_worker(speed=100)).is_broken = True
+    await cluster.add_worker(speed=1)
+    assert [(await cluster.complete()).status_code for _ in range(6)] == [500] + [200] * 5
+
+
+async def test_a_request_returns_to_a_worker_that_failed_it_once_rather_than_have_none(cluster):
+    (flaky := await cluster.add_worker(name="flaky", speed=100)).is_broken = True
+    other = await cluster.add_worker(speed=1, paused=True)
+    reply = cluster.complete()
+    await eventually(lambda: other.generating)
+    flaky.is_broken = False
+    await other.stop()
+    assert (await reply).json()["muster"]["worker"] == "flaky"
+
+
+async def test_a_waiting_reply_starts_again_when_the_last_that_could_resume_it_goes(cluster):
+    first = await cluster.add_worker(paused=True, pause_at=2, limit=1)
+    replies = [cluster.complete()]
+    await until_paused(cluster, first)
+    second = await cluster.add_worker(paused=True, pause_at=2, limit=1)
+    replies.append(cluster.complete())
+    await until_paused(cluster, second)
+    await cluster.add_worker(vocabulary=None)
+    for worker in (first, second):
+        await cluster.remove_worker(worker)
+    assert [reply.json()["choices"][0]["text"] for reply in await asyncio.gather(*replies)] == [counting(3)] * 2

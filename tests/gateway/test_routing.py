@@ -181,3 +181,24 @@ async def test_in_a_large_fleet_a_conversation_still_finds_its_cache():
     gateway.ask(asking_for(400), pinned_to=home)  # which makes it the last by load
     await asyncio.sleep(1)
     assert (await gateway.ask([*chat, {"role": "user", "content": "More"}])).workers == [home]
+
+
+@simulated
+async def test_workers_that_die_together_convict_no_request():
+    gateway, *doomed, _ = await fleet(**dict.fromkeys("abcde", FAST), spare=MEDIUM)
+    replies = [gateway.ask(asking_for(400, variant)) for variant in range(8)]
+    await asyncio.sleep(0.5)
+    for worker in doomed:
+        worker.linking.cancel()
+    assert all(is_whole(outcome, asking_for(400, at)) for at, outcome in enumerate(await asyncio.gather(*replies)))
+
+
+@simulated
+async def test_a_draining_worker_keeps_a_reply_while_the_other_is_full_with_another_gateways_work():
+    gateway, leaving = await fleet({"queue_timeout": 2}, leaving=MEDIUM)
+    reply, other = gateway.ask(message := asking_for(200)), Gateway()
+    await gateway.link(await other.add(replace(SLOW, slots=1)))
+    other.ask(asking_for(400))
+    await asyncio.sleep(1.5)
+    leaving.drain()
+    assert is_whole(await reply, message) and reply.result().workers == ["leaving"]

@@ -139,7 +139,7 @@ class Cluster:
     async def add(self, worker):
         """A worker of any kind."""
         ready = asyncio.Event()
-        worker.task = asyncio.create_task(worker.run(ready.set))
+        worker.task = asyncio.create_task(worker.run(lambda news: news == "serving" and ready.set()))
         self.workers.append(worker)
         await eventually(lambda: worker.task.done() or (ready.is_set() and self.view_of(worker)), 120)
         if worker.task.done():

@@ -71,14 +71,14 @@ class VllmWorker(AttachedWorker):
         self._command = [program, *serve_arguments(settings, port)]
         super().__init__(replace(settings, upstream=f"http://{_HOST}:{port}", upstream_key=secrets.token_hex(16)))
 
-    async def run(self, on_ready: Callable[[], None] = lambda: None) -> None:
+    async def run(self, tell_parent: Callable[[str], None] = lambda _: None) -> None:
         # The key goes in the environment, where other users of this machine cannot read it.
         variables = {
             "VLLM_API_KEY": self.settings.upstream_key or "",
             "VLLM_MAX_STOP_STRINGS": str(limits.STOP_STRINGS),
         }
         async with program_process(self._command, variables) as self._vllm:
-            await super().run(on_ready)
+            await super().run(tell_parent)
 
     async def watch(self) -> None:
         async with asyncio.TaskGroup() as tasks:
