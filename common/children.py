@@ -24,7 +24,7 @@ from common.errors import SetupError
 from common.logs import start_logging
 
 # A child's main function takes its settings, and a function that sends its parent a line.
-ChildMain = Callable[[bytes, Callable[..., None]], None]
+ChildMain = Callable[[bytes, Callable[[str], None]], None]
 
 ORPHAN_SECONDS = 15  # for a child's own children to follow it
 
@@ -135,7 +135,7 @@ def run_as_child() -> NoReturn:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     try:
         run: ChildMain = pkgutil.resolve_name(main)
-        run(settings, lambda line="": parent.sendall(f"{_LINE}{line}\n".encode()))
+        run(settings, lambda line: parent.sendall(f"{_LINE}{line}\n".encode()))
     except SetupError as error:
         parent.sendall(" ".join(str(error).splitlines()).encode(errors="replace")[:4000] + b"\n")
         _exit(1)

@@ -25,7 +25,7 @@ def program_process(command: list[str], variables: Mapping[str, str]) -> Abstrac
     return child_process(f"{__name__}:keep", msgspec.json.encode([command, variables]))
 
 
-def keep(settings: bytes, on_ready: Callable[[], None]) -> None:
+def keep(settings: bytes, tell_parent: Callable[[str], None]) -> None:
     command, variables = msgspec.json.decode(settings, type=tuple[list[str], dict[str, str]])
     for number in (signal.SIGTERM, signal.SIGHUP):  # sent to our whole group, these would leave the program behind
         signal.signal(number, lambda *_: None)

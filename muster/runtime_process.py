@@ -54,11 +54,11 @@ def _read_groups(options: Mapping[str, Any]) -> list[Any]:
     return [group(**{name: checked[name] for name in checked if hasattr(group, name)}) for group in _GROUPS]
 
 
-def main(encoded_order: bytes, on_ready: Callable[[str], None]) -> None:
+def main(encoded_order: bytes, tell_parent: Callable[[str], None]) -> None:
     cluster, controller, model = _read_groups(msgspec.json.decode(encoded_order))
 
     def on_up(endpoint: Endpoint, credentials: Credentials, model_path: str | None, name: str | None) -> None:
-        on_ready(json.dumps([endpoint.local_url, next(iter(credentials.api_keys), None), name]))
+        tell_parent(json.dumps([endpoint.local_url, next(iter(credentials.api_keys), None), name]))
 
     try:
         uvloop.run(run_cluster(cluster, controller, [model], asyncio.Event(), on_up))

@@ -28,7 +28,7 @@ from workers.text.tokenizer import read_tokenizer
 _ROWS_AT_ONCE = 1024  # so that the logits, which may take gigabytes, are not copied whole
 
 
-def main(encoded_order: bytes, on_ready: Callable[[], None]) -> None:
+def main(encoded_order: bytes, tell_parent: Callable[[str], None]) -> None:
     order = msgspec.json.decode(encoded_order, type=Order)
     checkpoint = open_checkpoint(order.model_path, order.revision)
     if order.trust_remote_code:
@@ -38,7 +38,7 @@ def main(encoded_order: bytes, on_ready: Callable[[], None]) -> None:
     with torch.inference_mode():
         reference = (_encode if is_encoder(checkpoint) else _generate)(order, checkpoint, config, tokenizer)
     Path(order.result_file).write_bytes(msgspec.msgpack.encode(reference))
-    on_ready()
+    tell_parent("done")
 
 
 def _cases(order: Order, ids_of: Callable[[str], list[int]], context: int | None) -> list[Case]:

@@ -11,6 +11,8 @@ from tests.support.runners import PagedRunner, expected_reply
 from workers.engine.engine import Engine
 from workers.engine.pace import Pace
 from workers.engine.runner import Chunk
+from workers.engine.sequence import Media
+from workers.engine.trials import Trials
 
 
 async def started(runner):
@@ -74,3 +76,31 @@ def test_a_slow_device_takes_smaller_bites_of_a_prompt(seconds, beside_streams, 
     pace.measure([Chunk(new_sequence([0], 1), 0, 100, samples=False)], seconds)
     assert pace.prefill_budget(512, beside_streams=True) == beside_streams
     assert pace.prefill_budget(512, beside_streams=False) == alone
+
+
+async def test_a_step_that_reads_images_may_take_long(monkeypatch):
+    monkeypatch.setattr("workers.engine.engine.STUCK_SECONDS", 0.1)
+    engine = await started(PagedRunner(10, 4, yields=threading.Event().wait))
+    (pictured := new_sequence([1] * 8, 5)).media = Media(b"", end=7, inputs=None)
+    tasks = [asyncio.create_task(engine.watch()), asyncio.ensure_future(anext(engine.generate(pictured)))]
+    await asyncio.sleep(0.5)
+    assert all(task.cancel() for task in tasks)  # neither had ended
+
+
+def test_a_prompt_with_images_says_nothing_of_the_speed():
+    (pictured := new_sequence([1] * 200, 5)).media = Media(b"", end=150, inputs=None)
+    (pace := Pace()).measure([Chunk(pictured, 0, 100, samples=False)], 0.00001)
+    assert pace.speeds.prefill is None
+
+
+async def test_an_engine_is_timed_at_the_start_and_again_when_idle(monkeypatch):
+    monkeypatch.setattr("workers.engine.trials.FIRST_REPEAT_SECONDS", 0.05)
+    engine = Engine(max_prefill_tokens=64)
+    await engine.start(lambda: PagedRunner(100, 4))
+    await (trials := Trials(engine, limit=4)).run(vocab_size=3, context_length=100)
+    await eventually(lambda: engine.activity.used_tokens == 0)
+    first = engine.activity
+    assert first.prefill_tokens_per_s and first.decode_tokens_per_s
+    repeating = asyncio.create_task(trials.repeat_while_idle())
+    await eventually(lambda: engine.activity.steps >= first.steps + 12 and engine.activity.used_tokens == 0)
+    repeating.cancel()

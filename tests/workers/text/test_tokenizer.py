@@ -121,3 +121,10 @@ def test_a_broken_template_and_a_missing_tokenizer_are_found_at_load(smol_folder
     (tmp_path / "config.json").write_text('{"model_type": "qwen2"}')
     with pytest.raises(SetupError, match="--tokenizer-path"):
         load_tokenizer(tmp_path)
+
+
+def test_a_template_that_would_print_a_list_of_parts_is_noticed(smol_folder):
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    for content, prints_parts in [("m.content", True), ("m.content[0].text", False)]:
+        tokenizer.chat_template = "{% for m in messages %}{{ " + content + " }}{% endfor %}"
+        assert ModelTokenizer(tokenizer, takes_parts=True).template.prints_parts == prints_parts
