@@ -32,3 +32,12 @@ def base_url(address: str, whose: str = "a controller's") -> str:
     if not usable:
         raise SetupError(f"{address!r} is not {whose} address. Give a URL such as http://host:8000.")
     return url.geturl().rstrip("/").removesuffix("/v1")  # as in the base URL that callers use
+
+
+def host_name(authority: str) -> str:
+    """Of a Host header; empty if it is malformed."""
+    try:
+        url = urlsplit(f"//{authority}")
+    except ValueError:
+        return ""
+    return (url.hostname or "") if url.netloc == authority and "@" not in authority else ""

@@ -38,6 +38,8 @@ class Caller:
     headers: Callable[[], dict[str, str]]  # with its secret
     trust: Callable[[str], ssl.SSLContext]  # for a URL
     is_member: Callable[[], bool]  # until it is, a refusal that waiting cannot mend raises `SetupError`
+    # For a URL whose answer was not Muster's. True if it knew what to do with it, and has done that for a while.
+    meet_stranger: Callable[[str], Awaitable[bool]] | None = None
 
 
 class Dialer:
@@ -80,7 +82,7 @@ class Dialer:
                 open_timeout=5,
             )
         except InvalidStatus as answer:
-            self._refused(answer.response.status_code, bytes(answer.response.body))
+            await self._refused(answer.response.status_code, bytes(answer.response.body))
             return None
         except (OSError, EOFError, WebSocketException) as error:
             trouble, remedy = "away", f"Start it, or correct {self._address_flag}"
@@ -100,10 +102,17 @@ class Dialer:
     def _address_flag(self) -> str:
         return "its --advertise-address" if self._peer == "gateway" else "--controller-address"
 
-    def _refused(self, status: int, body: bytes) -> None:
+    async def _refused(self, status: int, body: bytes) -> None:
         try:
             refusal = msgspec.json.decode(body, type=dict[str, _Refusal])["error"]
         except (msgspec.DecodeError, KeyError):
+            if (
+                self._caller.meet_stranger
+                and self._peer == "controller"
+                and await self._caller.meet_stranger(self._url)
+            ):
+                self._last_trouble = ""
+                return
             refusal = _Refusal(
                 f"HTTP {status} for {self._path}: check {self._address_flag}, and that any proxy passes WebSockets.",
                 str(status),

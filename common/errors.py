@@ -4,6 +4,8 @@ from typing import Self
 
 from msgspec import Struct
 
+TOO_LONG = "context_length_exceeded"
+
 
 class MusterError(Exception):
     """The message is the whole story: it is shown without a traceback."""
@@ -21,6 +23,7 @@ class Problem(Struct, frozen=True):
     message: str
     param: str | None = None
     prompt_tokens: int | None = None  # of one that was too long, which a worker with more context may take
+    context_length: int | None = None  # that it was too long for
 
 
 class RequestError(MusterError):
@@ -51,7 +54,7 @@ class RequestError(MusterError):
             f"This model's maximum context length is {context_length} tokens, and the prompt has "
             f"{'' if exact else 'at least '}{tokens}. Shorten `{param}`, leaving room for the reply."
         )
-        return cls(Problem(400, "context_length_exceeded", message, param, tokens))
+        return cls(Problem(400, TOO_LONG, message, param, tokens, context_length))
 
 
 def first_of(error: BaseException) -> BaseException:

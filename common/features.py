@@ -1,9 +1,12 @@
 """What a worker can declare that it does, and which of those things a request needs."""
 
-from common.encoding import EmbeddingRequest, RerankRequest
-from common.generation import Chat, Request, Sampling, Tokens
+from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
+from common.generation import Chat, Prompt, Request, Sampling, Text, Tokens
+from common.tokenizing import Count, CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 
-Work = Request | EmbeddingRequest | RerankRequest
+Query = EmbeddingRequest | RerankRequest | CountRequest | TokenizeRequest | DetokenizeRequest  # answered at one go
+Answer = Embeddings | Scores | Count | Tokenized | Detokenized
+Work = Request | Query
 
 # Both take `max_tokens`, `temperature`, `top_p`, `seed`, `stop` and `n`.
 PLAIN_TEXT = frozenset({"chat", "completions"})
@@ -24,38 +27,60 @@ SAMPLING_OPTIONS = frozenset(_NEUTRAL_OPTIONS)
 FEATURES = (
     PLAIN_TEXT
     | SAMPLING_OPTIONS
-    | {"token_ids", "images", "tools", "tool_choice", "grammars", "logprobs", "logprob_ids", "echo"}
-    | {"embeddings", "rerank", "dimensions", "truncation"}
+    | {"token_ids", "suffix", "images", "tools", "tool_choice", "template_options", "continuation"}
+    | {"grammars", "patterns", "logprobs", "logprob_ids", "echo"}
+    | {"embeddings", "rerank", "dimensions", "truncation", "tokenize"}
 )
+
+_Wanted = list[tuple[str, str, object]]  # a feature, its field, and whether it is asked for
 
 
 def needs_of(work: Work) -> dict[str, str]:
     """Each feature that it needs, with the field that asks for it. The most basic comes first."""
-    if isinstance(work, Request):
-        wanted = _generation_needs(work)
-    elif isinstance(work, RerankRequest):
-        wanted = [("rerank", "model", True), ("truncation", "truncate_prompt_tokens", work.truncation)]
-    else:
-        wanted = [
-            ("embeddings", "model", True),
-            ("token_ids", "input", any(isinstance(item, Tokens) for item in work.inputs)),
-            ("dimensions", "dimensions", work.dimensions),
-            ("truncation", "truncate_prompt_tokens", work.truncation),
-        ]
+    wanted: _Wanted
+    match work:
+        case Request():
+            wanted = [*_prompt_needs(work.prompts), *_sampling_needs(work.sampling)]
+        case CountRequest():
+            wanted = _prompt_needs([work.prompt])
+        case TokenizeRequest(prompt=Chat() as chat):
+            wanted = [("tokenize", "model", True), *_prompt_needs([chat])]
+        case TokenizeRequest() | DetokenizeRequest():
+            wanted = [("tokenize", "model", True)]
+        case RerankRequest():
+            wanted = [("rerank", "model", True), ("truncation", "truncate_prompt_tokens", work.truncation)]
+        case EmbeddingRequest():
+            wanted = [
+                ("embeddings", "model", True),
+                ("token_ids", "input", any(isinstance(item, Tokens) for item in work.inputs)),
+                ("dimensions", "dimensions", work.dimensions),
+                ("truncation", "truncate_prompt_tokens", work.truncation),
+            ]
     return {feature: field for feature, field, is_asked in wanted if is_asked}
 
 
-def _generation_needs(request: Request) -> list[tuple[str, str, object]]:
-    sampling, first = request.sampling, request.prompts[0]
-    chat = first if isinstance(first, Chat) else None
+def _prompt_needs(prompts: list[Prompt]) -> _Wanted:
+    if not isinstance(first := prompts[0], Chat):
+        return [
+            ("completions", "prompt", True),
+            ("token_ids", "prompt", any(isinstance(prompt, Tokens) for prompt in prompts)),
+            ("suffix", "suffix", isinstance(first, Text) and first.suffix),
+        ]
+    chat = first
     return [
-        ("chat", "messages", chat),
-        ("completions", "prompt", not chat),
-        ("token_ids", "prompt", any(isinstance(prompt, Tokens) for prompt in request.prompts)),
-        ("images", "messages", chat and chat.images),
-        ("tools", "tools", chat and chat.tools),
-        ("tool_choice", "tool_choice", chat and chat.tools and chat.tools.choice != "auto"),
+        ("chat", "messages", True),
+        ("images", "messages", chat.images),
+        ("tools", "tools", chat.tools),
+        ("tool_choice", "tool_choice", chat.tools and chat.tools.choice != "auto"),
+        ("template_options", "chat_template_kwargs", chat.template_options),
+        ("continuation", "continue_final_message", chat.ending != "reply"),
+    ]
+
+
+def _sampling_needs(sampling: Sampling) -> _Wanted:
+    return [
         ("grammars", "response_format", sampling.json_format),
+        ("patterns", "structured_outputs", sampling.pattern),
         ("logprobs", "logprobs", sampling.logprobs is not None),
         ("logprob_ids", "return_tokens_as_token_ids", sampling.logprob_ids),
         ("echo", "echo", sampling.echo),

@@ -1,5 +1,6 @@
 """The one internal request, and the one stream of events that answers it."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
@@ -38,6 +39,22 @@ class Message(Struct, frozen=True, omit_defaults=True, gc=False):
         return [part for part in (*parts, self.content[start:]) if part]
 
 
+def joined(messages: Iterable[Message], separator: str = "\n\n") -> Message:
+    """Several as one, with the role and the name of the first."""
+    first, *_ = every = list(messages)
+    texts: list[str] = []
+    images: list[Image] = []
+    length = 0
+    for message in every:
+        gap = separator if length and message.content else ""
+        images += (Image(image.data, length + len(gap) + image.at, image.detail) for image in message.images)
+        texts.append(gap + message.content)
+        length += len(texts[-1])
+    calls = tuple(call for message in every for call in message.tool_calls)
+    reasoning = separator.join(message.reasoning for message in every if message.reasoning)
+    return Message(first.role, "".join(texts), first.name, calls, first.tool_call_id, tuple(images), reasoning)
+
+
 class Tool(Struct, frozen=True):
     name: str
     description: str | None = None
@@ -51,18 +68,33 @@ class Tools(Struct, frozen=True):
     named: str | None = None  # the one that is required
     parallel: bool | None = None
 
+    @property
+    def are_binding(self) -> bool:
+        """Whether a grammar holds the calls to their schemas."""
+        return self.choice == "required" or any(tool.strict for tool in self.offered)
+
 
 class Chat(Struct, frozen=True, tag=True, omit_defaults=True, weakref=True):
     messages: list[Message]
     tools: Tools | None = None
+    # After the last message a reply is opened, or that message is continued, or nothing follows.
+    ending: Literal["reply", "continuation", "nothing"] = "reply"
+    effort: str | None = None  # of reasoning: `none`, `auto`, or a level. It is nothing to a model that has none
+    template_options: str | None = None  # variables for the chat template, as a JSON object
+
+    @property
+    def tools_in_play(self) -> Tools | None:
+        """A model that must call none is shown none."""
+        return self.tools if self.tools and self.tools.choice != "none" else None
 
     @property
     def images(self) -> list[Image]:
         return [image for message in self.messages for image in message.images]
 
 
-class Text(Struct, frozen=True, tag=True):
+class Text(Struct, frozen=True, tag=True, omit_defaults=True):
     text: str
+    suffix: str = ""  # the reply fills the gap before it
 
 
 class Tokens(Struct, frozen=True, tag=True):
@@ -79,6 +111,26 @@ class JsonFormat(Struct, frozen=True):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
+
+
+class Pattern(Struct, frozen=True):
+    """The reply must match the regular expression, or else be one of the choices."""
+
+    regex: str | None = None
+    choices: tuple[str, ...] = ()
+
+
+CallSyntax = Literal["tagged", "llama", "mistral_list", "mistral_args"]
+
+
+class Markup(Struct, frozen=True, omit_defaults=True):
+    """How a chat's reply marks its reasoning and its calls. The first worker settles it, from the template."""
+
+    tools: Tools | None = None
+    syntax: CallSyntax = "tagged"
+    reasoning_tags: tuple[str, str] | None = None
+    opens_in_reasoning: bool = False  # the prompt ends with the first tag
+    has_own_parser: bool = False  # the tokenizer's `response_template` reads it
 
 
 class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -98,9 +150,16 @@ class Sampling(Struct, frozen=True, kw_only=True, omit_defaults=True):
     stop_token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     json_format: JsonFormat | None = None
+    pattern: Pattern | None = None
+    markup: Markup | None = None
     logprobs: int | None = None  # how many alternatives to score beside each token; None scores nothing
     logprob_ids: bool = False  # spell each scored token `token_id:N`
     echo: bool = False  # the prompt comes first, scored like the reply
+
+    @property
+    def is_constrained(self) -> bool:
+        tools = self.markup and self.markup.tools
+        return bool(self.json_format or self.pattern or (tools and tools.are_binding))
 
 
 class Request(Struct, frozen=True, tag=True):
@@ -145,6 +204,7 @@ class Finish(Struct, frozen=True, array_like=True):
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int = 0
+    stop: str | None = None  # the stop string that ended it
 
 
 class Scored(Struct, frozen=True, array_like=True, gc=False):

@@ -2,9 +2,8 @@
 
 from msgspec import Struct
 
-from common.encoding import Embeddings, Scores
 from common.errors import Problem
-from common.features import Work
+from common.features import Answer, Work
 from common.generation import Delta, Progress, Request
 from common.status import WorkerStatus
 
@@ -94,10 +93,10 @@ class Output(Struct, frozen=True, tag=True):
 
 
 class Encoded(Struct, frozen=True, tag=True):
-    """The whole answer to a request for embeddings or scores."""
+    """The whole answer to a query."""
 
     ticket: Ticket
-    result: Embeddings | Scores
+    result: Answer
 
 
 _Membership = WorkerStatus | Directory | Drain | ReplicaStatus | Access | Heartbeat

@@ -21,6 +21,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     # A reply may move between workers that agree on both of these. Without a vocabulary it cannot resume.
     vocabulary: str | None = None
     weights_version: str = "0"
+    reasons: bool = False  # the model is known to think before it answers
 
 
 class Activity(Struct, frozen=True, kw_only=True):

@@ -1,13 +1,14 @@
 """What the controller's and the gateway's routes share: secrets in headers, errors, and workers' links."""
 
 import hmac
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import msgspec
 from fastapi import FastAPI, Request, Response, WebSocket, WebSocketDisconnect
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.types import Scope
 
 from common.errors import Problem, RequestError, excerpt
 from common.link import Link, LinkLostError
@@ -15,21 +16,22 @@ from common.messages import PROTOCOL_HEADER, PROTOCOL_VERSION
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY_AFTER_SECONDS = 2
+_FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
-def new_app() -> FastAPI:
-    """An application whose every refusal has the same shape."""
+def new_app(respond: Callable[[Scope, Problem], Response] = lambda _, problem: error_response(problem)) -> FastAPI:
+    """An application whose every refusal is written by `respond`."""
     app = FastAPI(openapi_url=None, redirect_slashes=False)
 
     @app.exception_handler(RequestError)
-    async def refuse(_: Request, error: RequestError) -> Response:
-        return error_response(error.problem)
+    async def refuse(request: Request, error: RequestError) -> Response:
+        return respond(request.scope, error.problem)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         route = excerpt(f"{request.method} {request.scope['path']}")
-        message = f"There is no route {route}. The OpenAI API is under /v1, such as POST /v1/chat/completions."
-        response = error_response(Problem(error.status_code, "unknown_route", message))
+        message = f"There is no route {route}. The OpenAI API is under /v1; /docs lists every route."
+        response = respond(request.scope, Problem(error.status_code, "unknown_route", message))
         response.headers.update(error.headers or {})
         return response
 
@@ -45,8 +47,8 @@ def error_body(problem: Problem) -> dict[str, Any]:
     return {"error": {"message": problem.message, "type": kind, "param": problem.param, "code": problem.code}}
 
 
-def error_response(problem: Problem) -> Response:
-    response = json_response(error_body(problem), problem.status)
+def error_response(problem: Problem, body: object = None) -> Response:
+    response = json_response(body or error_body(problem), problem.status)
     if problem.status in (429, 503):
         response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
     elif problem.status == 401:
@@ -57,11 +59,15 @@ def error_response(problem: Problem) -> Response:
 
 
 def borne(headers: Headers, secrets: Iterable[str]) -> str | None:
-    """The one of `secrets` that the Authorization header holds."""
-    scheme, _, given = headers.get("authorization", "").partition(" ")
-    offered = given.strip().encode("latin-1")
-    matches = (secret for secret in secrets if hmac.compare_digest(offered, secret.encode()))
-    return next(matches, None) if scheme.lower() == "bearer" else None
+    """The one of `secrets` that the request holds, as a bearer token or in Anthropic's `x-api-key`."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    offered = [text.strip().encode("latin-1") for text in given if text.strip()]
+    return next((secret for secret in secrets for text in offered if hmac.compare_digest(text, secret.encode())), None)
+
+
+def is_forwarded(headers: Headers) -> bool:
+    return any(header in headers for header in _FORWARDING_HEADERS)
 
 
 def check_worker(headers: Headers, join_token: str) -> None:

@@ -8,17 +8,25 @@ from common.link import Link, LinkLostError, LinkSilentError
 from common.messages import GATEWAY_PATH, Heartbeat, LinkMessage
 from common.status import WorkerStatus
 from common.web import accept_link, check_worker, json_response, new_app
+from gateway.api.anthropic.routes import anthropic_routes
+from gateway.api.docs.routes import docs_routes
+from gateway.api.errors import refusal
 from gateway.api.images import ImageSource
+from gateway.api.intake import Intake
+from gateway.api.ollama.routes import ollama_routes
 from gateway.api.openai.routes import openai_routes
+from gateway.api.responses.routes import responses_routes
 from gateway.dispatcher import CLOSING, Dispatcher
-from gateway.guard import REQUEST_ID_HEADER, WORKER_HEADER, Guard
+from gateway.guard import REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, Guard
 from gateway.settings import GatewaySettings
 from gateway.worker import Worker
 
 
 def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI:
-    app = new_app()
-    app.include_router(openai_routes(dispatcher, ImageSource(settings.allowed_image_hosts)))
+    app, intake = new_app(refusal), Intake(dispatcher, ImageSource(settings.allowed_image_hosts))
+    for routes in (openai_routes, responses_routes, anthropic_routes, ollama_routes):
+        app.include_router(routes(intake))
+    app.include_router(docs_routes())
     app.add_middleware(Guard, settings)
     if settings.allowed_origins:  # outside the guard: a browser's preflight request carries no key
         app.add_middleware(
@@ -26,7 +34,7 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
             allow_origins=settings.allowed_origins,
             allow_methods=["*"],
             allow_headers=["*"],
-            expose_headers=[REQUEST_ID_HEADER, WORKER_HEADER, "retry-after"],
+            expose_headers=[REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, "retry-after"],
         )
 
     @app.api_route("/health", methods=["GET", "HEAD"])

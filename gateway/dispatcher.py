@@ -14,7 +14,7 @@ from gateway.admission import refusal, unknown_model
 from gateway.failover import Failover
 from gateway.fleet import Fleet
 from gateway.generation_job import GenerationJob
-from gateway.job import EncodingJob, Job
+from gateway.job import Job, QueryJob
 from gateway.placement import Placement
 from gateway.queue import Queue
 from gateway.routing import Router
@@ -91,7 +91,7 @@ class Dispatcher:
                 for ticket, choice, delta in deltas:
                     if isinstance(job := _current(worker, ticket), GenerationJob):
                         self._advance(worker, job, choice, delta)
-            case Encoded(ticket, result) if isinstance(job := _current(worker, ticket), EncodingJob):
+            case Encoded(ticket, result) if isinstance(job := _current(worker, ticket), QueryJob):
                 job.complete(result)
                 self._succeeded(worker, job)
             case WorkerStatus():

@@ -18,6 +18,8 @@ class Model:
     name: str
     created: int
     context_length: int | None = None
+    features: frozenset[str] = frozenset()  # that any of its workers has
+    reasons: bool = False
     reply_tokens: float = 200.0  # a running mean
     expected_back_until: float = 0.0  # a worker that drained may only be restarting
 
@@ -49,6 +51,10 @@ class Fleet:
 
     def knows(self, model: str) -> bool:
         return model in self.models or model in self._by_model
+
+    def resolve(self, model: str) -> str:
+        """To Ollama's clients, a name is the same with `:latest` and without."""
+        return next(filter(self.knows, (model, model.removesuffix(":latest"), f"{model}:latest")), model)
 
     def add(self, worker: Worker) -> None:
         self.workers[worker] = None
@@ -104,3 +110,5 @@ class Fleet:
             if loaded := [able for worker in self.workers_of(name) if (able := worker.status.capabilities)]:
                 model = self.models.setdefault(name, Model(name, int(time.time())))
                 model.context_length = max(able.context_length or 0 for able in loaded) or None
+                model.features = frozenset().union(*(able.features for able in loaded))
+                model.reasons = any(able.reasons for able in loaded)

@@ -1,5 +1,6 @@
 """A reply as the gateway holds it: what the caller has yet to read, and what another worker would need."""
 
+import time
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ class Update(NamedTuple):
     logprobs: list[Scored]
     tool_calls: list[ToolCallDelta]
     finish: Finish | None
+    deltas: list[Delta]  # for a dialect that keeps the order among those
 
 
 class Usage(NamedTuple):
@@ -42,6 +44,8 @@ class GenerationJob(Job):
         self.progress = [Progress() for _ in self.progress]
         self.open_choices = len(self.progress)
         self._origin: WorkerStatus | None = None  # the worker that resolved it, if that kind can resume
+        self.first_output_at: float | None = None
+        self.reasoning_tokens = 0
         self._deltas = 0
         self._unread: dict[int, list[Delta]] = {}
         self._finishes: dict[int, Finish] = {}
@@ -121,6 +125,8 @@ class GenerationJob(Job):
             self._unread.setdefault(choice, []).append(delta)
             self.changed.set()
         if is_news or delta.token_ids:
+            self.first_output_at = self.first_output_at or time.monotonic()
+            self.reasoning_tokens += len(delta.token_ids) or 1 if delta.reasoning else 0
             self._deltas += 1
             if self._deltas > self._furthest:
                 self._furthest = self._deltas
@@ -154,4 +160,5 @@ def _joined(choice: int, deltas: list[Delta]) -> Update:
         logprobs=[scored for delta in deltas for scored in delta.logprobs],
         tool_calls=[call for delta in deltas for call in delta.tool_calls],
         finish=deltas[-1].finish,
+        deltas=deltas,
     )

@@ -1,21 +1,21 @@
 """Who may call the API. This is decided before a body is read."""
 
 import uuid
-from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from common.addresses import is_loopback
+from common.addresses import host_name, is_loopback
 from common.errors import Problem, excerpt
-from common.web import borne, error_response
+from common.web import borne, is_forwarded
+from gateway.api.errors import refusal
 from gateway.settings import GatewaySettings
 
 REQUEST_ID_HEADER = "x-request-id"
 WORKER_HEADER = "x-muster-worker"  # in a reply, the worker that took the request; in a request, the one that must
+SKIPPED_TOOLS_HEADER = "x-muster-skipped-tools"
 
-_NEED_NO_KEY = ("/health", "/ready")
-_FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
+_NEED_NO_KEY = ("/health", "/ready", "/openapi.json", "/docs")
 
 
 class Guard:
@@ -24,7 +24,7 @@ class Guard:
     def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
         self._app = app
         self._settings = settings
-        self._hosts = {_host_name(host) or host for host in settings.allowed_hosts}
+        self._hosts = {host_name(host) or host for host in settings.allowed_hosts}
         self._origins = set(settings.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -41,13 +41,13 @@ class Guard:
         headers = Headers(scope=scope)
         key = scope["state"]["caller"] = borne(headers, self._settings.api_keys) or ""
         problem = self._check_route_taken(headers) or self._check_key(scope["path"], headers, key)
-        return await (error_response(problem) if problem else self._app)(scope, receive, send_with_id)
+        return await (refusal(scope, problem) if problem else self._app)(scope, receive, send_with_id)
 
     def _check_route_taken(self, headers: Headers) -> Problem | None:
         """Without a key, being on this machine is the credential, so a web page or a proxy must not borrow it."""
         keyless = not self._settings.api_keys
         host, origin = headers.get("host", ""), headers.get("origin")
-        name = _host_name(host)
+        name = host_name(host)
         if (keyless or self._hosts) and not (is_loopback(name) or self._hosts & {name, "*"}):
             message = f"The Host {excerpt(host)} is not allowed. Start the controller with it in --allowed-hosts."
             return Problem(403, "host_not_allowed", message)
@@ -57,7 +57,7 @@ class Guard:
                 f"The Origin {excerpt(origin or '')} is not allowed. Start the controller with it in --allowed-origins."
             )
             return Problem(403, "origin_not_allowed", message)
-        if keyless and any(header in headers for header in _FORWARDING_HEADERS):
+        if keyless and is_forwarded(headers):
             message = "A keyless API takes no request through a proxy. Start the controller with --api-keys."
             return Problem(403, "forwarded_without_key", message)
         return None
@@ -66,16 +66,8 @@ class Guard:
         if WORKER_HEADER in headers:
             message = f"Only the admin key may choose a worker. Send the request without `{WORKER_HEADER}`."
             return None if borne(headers, [self._settings.admin_key]) else Problem(403, "admin_key_required", message)
-        if key or not self._settings.api_keys or path in _NEED_NO_KEY:
+        if key or not self._settings.api_keys or path in _NEED_NO_KEY or path.startswith("/docs/"):
             return None
-        fault = "wrong" if "authorization" in headers else "missing"
+        fault = "wrong" if "authorization" in headers or "x-api-key" in headers else "missing"
         message = f"The API key is {fault}. Send `Authorization: Bearer KEY` with a key of this cluster."
         return Problem(401, "invalid_api_key", message)
-
-
-def _host_name(authority: str) -> str:
-    try:
-        url = urlsplit(f"//{authority}")
-    except ValueError:
-        return ""
-    return (url.hostname or "") if url.netloc == authority and "@" not in authority else ""

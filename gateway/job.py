@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Hashable
 
-from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
+from common.encoding import Embeddings
 from common.errors import Problem
-from common.features import Work, needs_of
+from common.features import Answer, Query, Work, needs_of
 from common.generation import Progress, Request
 from common.messages import Ticket
 from common.status import Capabilities, WorkerStatus
@@ -42,7 +42,7 @@ class Job:
         self.is_bulky = False  # writing its reply at one go would hold up the streams beside it
         self.changed = asyncio.Event()
         self._features = frozenset(self.needs)
-        self._waiting_since = time.monotonic()
+        self.arrived_at = time.monotonic()
 
     @property
     def ended(self) -> bool:
@@ -90,7 +90,7 @@ class Job:
         return 0
 
     def waited(self) -> float:
-        return time.monotonic() - self._waiting_since
+        return time.monotonic() - self.arrived_at
 
     def may_use(self, worker: str) -> bool:
         return self.pinned_to in (None, worker) and worker not in self.failed_on
@@ -118,15 +118,15 @@ class Job:
         self.changed.set()
 
 
-class EncodingJob(Job):
+class QueryJob(Job):
     """Its answer comes whole, so after a loss it starts again on any worker."""
 
-    result: Embeddings | Scores  # once it has succeeded
+    result: Answer  # once it has succeeded
 
-    def __init__(self, request: EmbeddingRequest | RerankRequest, size: int, footprint: Footprint) -> None:
+    def __init__(self, request: Query, size: int, footprint: Footprint) -> None:
         super().__init__(request, size, footprint, choices=1)
 
-    def complete(self, result: Embeddings | Scores) -> None:
+    def complete(self, result: Answer) -> None:
         self.result, self.open_choices = result, 0
         self.is_bulky = isinstance(result, Embeddings) and sum(map(len, result.vectors)) > _BULKY_BYTES
         self.changed.set()

@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 from common.encoding import EmbeddingRequest, RerankRequest
 from common.features import Work
 from common.generation import Chat, Message, Prompt, Text, Tokens
+from common.tokenizing import CountRequest, DetokenizeRequest, TokenizeRequest
 
 Holder = TypeVar("Holder")
 
@@ -26,6 +27,8 @@ class Footprint(NamedTuple):
 
 def footprint_of(work: Work) -> Footprint:
     """It reads the whole prompt: for a large one, use a thread."""
+    if isinstance(work, CountRequest | TokenizeRequest | DetokenizeRequest):
+        return Footprint(0)
     if isinstance(work, RerankRequest):
         return Footprint(sum(len(work.query) + len(text) for text in work.documents) // _CHARACTERS_A_TOKEN)
     if isinstance(work, EmbeddingRequest):

@@ -15,6 +15,7 @@ from muster.flags import (
     ClusterFlags,
     ControllerFlags,
     DialFlags,
+    FastChatFlags,
     GatewayFlags,
     LocalFlags,
     ModelFlags,
@@ -23,7 +24,7 @@ from muster.flags import (
 from muster.replica import run_gateway
 from muster.signals import run_client, run_server
 from muster.verify.command import VerifyFlags, verify
-from muster.worker_settings import worker_settings
+from muster.worker_settings import with_port, worker_settings
 from workers.supervisor import supervise
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -31,7 +32,17 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _REST = "muster.rest"
 
 
-class _WithRest(TyperCommand):
+class _Command(TyperCommand):
+    """Also takes a flag as FastChat may spell it, with underscores."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        known = {spelling for param in self.params for spelling in param.opts if spelling.startswith("--")}
+        parts = [arg.partition("=") for arg in args]
+        dashed = [(name.replace("_", "-") if name.replace("_", "-") in known else name, *rest) for name, *rest in parts]
+        return super().parse_args(ctx, list(map("".join, dashed)))
+
+
+class _WithRest(_Command):
     """Sets aside whatever follows `--`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -100,14 +111,14 @@ def _drain(
     run_client(lambda: drain(name, client, wait=wait))
 
 
-@launch_controller.command()
+@launch_controller.command(cls=_Command)
 @with_flag_groups
 def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags) -> None:
     """Start a cluster's controller, with a gateway on the same port."""
     run_server(lambda closing: run_cluster(cluster, controller, [], closing))
 
 
-@launch_gateway.command()
+@launch_gateway.command(cls=_Command)
 @with_flag_groups
 def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags) -> None:
     """Start one more gateway for a cluster."""
@@ -116,7 +127,9 @@ def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags) -
 
 @launch_worker.command(cls=_WithRest)
 @with_flag_groups
-def _launch_worker(context: typer.Context, model: ModelFlags, dial: DialFlags, cluster: ClusterFlags) -> None:
+def _launch_worker(
+    context: typer.Context, model: ModelFlags, dial: DialFlags, cluster: ClusterFlags, fastchat: FastChatFlags
+) -> None:
     """Serve a model from this machine, as a worker of a cluster. Flags after `--` go to vllm serve."""
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
-    run_server(lambda closing: supervise(worker_settings(cluster, model, dial.urls()), closing))
+    run_server(lambda closing: supervise(with_port(worker_settings(cluster, model, dial.urls()), fastchat), closing))

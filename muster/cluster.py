@@ -13,6 +13,9 @@ from controller.addresses import AddressBook
 from controller.store.redis_store import RedisStore
 from gateway.fleet import Fleet
 from muster.credentials import Credentials, controller_credentials, secret_store, stored_secrets
+from muster.fastchat.bridge import bridge_routes
+from muster.fastchat.members import Members
+from muster.fastchat.networks import Networks
 from muster.flags import ClusterFlags, ControllerFlags, ModelFlags
 from muster.front import advertised_url, close_gracefully, gateway_settings, listening
 from muster.server import serving
@@ -46,12 +49,19 @@ async def run_cluster(
             await shared.settle_secrets(stored_secrets(cluster, flags, on_loopback=on_loopback))
         credentials = controller_credentials(cluster, flags, on_loopback=on_loopback)
         settings = gateway_settings(flags, credentials.join_token, credentials.admin_key, credentials.api_keys)
+        joining = _local(
+            worker_settings(cluster, ModelFlags(upstream=endpoint.local_url), (endpoint.local_url,)), flags, 1
+        )
+        members = Members(joining)
+        bridge = bridge_routes(Networks(allowed), members) if (allowed := flags.allow_fastchat_workers) else None
         async with (
-            serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile, addresses) as dispatcher,
+            serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile, addresses, bridge) as dispatcher,
             asyncio.TaskGroup() as tasks,
         ):
             # These workers are not drained at the end: the gateway's requests need them to the last.
             beside = [tasks.create_task(supervise(worker, asyncio.Event())) for worker in workers]
+            if bridge:
+                beside.append(tasks.create_task(members.keep()))
             if shared:
                 beside.append(tasks.create_task(shared.keep_in_touch(addresses, settings)))
             names = [await _served_name(dispatcher.fleet, worker) for worker in workers]

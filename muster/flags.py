@@ -62,6 +62,7 @@ class GatewayFlags:
 @dataclass(frozen=True)
 class ControllerFlags(GatewayFlags):
     redis_url: str | None = flag(None, "A Redis that several controllers share, such as redis://host:6379/0.")
+    allow_fastchat_workers: str | None = flag(None, "Networks whose stock FastChat workers may join.", metavar="CIDR")
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,23 @@ class ModelFlags:
     # No flags: what follows `--`, and where else a `Runtime`'s caller finds its modules.
     vllm_arguments: tuple[str, ...] = ()
     import_paths: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FastChatFlags:
+    """These have variables of their own, so that a file shared with a controller opens no port."""
+
+    host: str | None = flag(None, "The address to listen on.", envvar="MUSTER_WORKER_HOST", show_default="127.0.0.1")
+    port: int | None = flag(
+        None, "Serve FastChat's worker routes on this port.", envvar="MUSTER_WORKER_PORT", min=0, max=65535
+    )
+    worker_address: str | None = flag(
+        None, "The URL at which FastChat reaches them.", show_default="from --host and --port"
+    )
+    no_register: bool = flag(False, "Join no controller, and only serve them.")
+    conv_template: str | None = flag(
+        None, "FastChat's name for a template, or a JSON file of one.", show_default="the model's"
+    )
 
 
 @dataclass(frozen=True)
@@ -131,7 +149,7 @@ def flags_of(group: Any) -> list[dataclasses.Field[Any]]:
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     spelling, variable = f"--{field.name.replace('_', '-')}", f"MUSTER_{field.name.upper()}"
-    option = typer.Option(field.default, spelling, envvar=variable, **field.metadata)
+    option = typer.Option(field.default, spelling, **{"envvar": variable, **field.metadata})
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=field.type)
 
 

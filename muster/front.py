@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 from common import limits
 from common.addresses import base_url, is_loopback
+from common.serving.listener import check_certificate, listen
 from gateway.dispatcher import Dispatcher
 from gateway.settings import GatewaySettings
 from muster.flags import GatewayFlags, comma_list
-from muster.listener import check_certificate, listen
 from muster.welcome import Endpoint
 
 logger = logging.getLogger(__name__)

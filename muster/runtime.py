@@ -15,6 +15,7 @@ import httpx
 
 from common.children import child_process, describe_exit
 from common.errors import MusterError, SetupError
+from common.lines import Lines
 from muster.client import NO_READ_TIMEOUT, Json, json_of, unless_error
 from muster.runtime_process import encode_order
 
@@ -104,9 +105,7 @@ class Runtime:
             if response.is_error:
                 response.read()
                 json_of(response)
-            pending = b""  # not httpx's own lines, which also end at the likes of U+2028 inside a reply's text
-            for piece in response.iter_bytes():
-                *lines, pending = (pending + piece).split(b"\n")
+            for lines in map(Lines().completed_by, response.iter_bytes()):
                 yield from (unless_error(json.loads(line[6:]), 200) for line in lines if line.startswith(b"data: {"))
 
 

@@ -7,14 +7,17 @@ import socket
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
+
 from common.addresses import base_url
 from common.errors import SetupError
 from common.features import FEATURES
 from muster.credentials import checked_secret, secret_store
-from muster.flags import ClusterFlags, ModelFlags, comma_list
+from muster.flags import ClusterFlags, FastChatFlags, ModelFlags, comma_list
 from workers.settings import BACKENDS, WorkerSettings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")  # it goes into headers and paths
+_FASTCHAT_PORT = 21002
 _NEED_THE_MODEL = (
     "revision",
     "dtype",
@@ -65,6 +68,21 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         upstream_features=_features(flags.upstream_features),
         vllm_arguments=flags.vllm_arguments,
         import_paths=(str(Path.cwd()), *flags.import_paths) if ":" in backend else (),
+    )
+
+
+def with_port(settings: WorkerSettings, flags: FastChatFlags) -> WorkerSettings:
+    if flags.port is None and not flags.no_register:
+        if name := next((name for name, value in vars(flags).items() if value), None):
+            raise SetupError(f"--{name.replace('_', '-')} is for FastChat's routes. Add --port {_FASTCHAT_PORT}.")
+        return settings
+    return replace(
+        settings,
+        controllers=() if flags.no_register else settings.controllers,
+        host=flags.host or settings.host,
+        port=_FASTCHAT_PORT if flags.port is None else flags.port,
+        worker_address=flags.worker_address and base_url(flags.worker_address, "a worker's"),
+        conv_template=flags.conv_template,
     )
 
 

@@ -4,12 +4,14 @@ import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, nullcontext
 from typing import ClassVar
 
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import first_of
-from common.generation import Choice, Delta, Request
+from common.generation import Chat, Choice, Delta, Progress, Request, Sampling
 from common.status import Activity, Capabilities, State, WorkerStatus
+from common.tokenizing import CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers.membership import Membership
 from workers.session import Session
 from workers.settings import WorkerSettings
@@ -61,6 +63,27 @@ class BaseModelWorker(ABC):
         """For a worker that declares `rerank`."""
         raise NotImplementedError
 
+    async def count_tokens(self, request: CountRequest) -> int:
+        """The prompt's length. A backend that cannot tell it beforehand generates one token, which states it."""
+        trial = await self.prepare(Request(request.id, request.model, [request.prompt], Sampling(seed=0, max_tokens=1)))
+        choice = Choice(trial.id, trial.model, trial.prompts[0], trial.sampling, 0, Progress())
+        async with aclosing(self.generate_stream(choice)) as deltas:
+            async for delta in deltas:
+                if delta.finish:
+                    return delta.finish.prompt_tokens
+        raise RuntimeError("generate_stream ended without a finish")
+
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        """For a worker that declares `tokenize`, as is `detokenize`."""
+        raise NotImplementedError
+
+    async def detokenize(self, request: DetokenizeRequest) -> Detokenized:
+        raise NotImplementedError
+
+    def render(self, chat: Chat) -> str | None:
+        """A short chat as a text prompt, by a backend that has the template. FastChat sends only such prompts."""
+        return None
+
     async def watch(self) -> None:  # noqa: B027
         """Runs beside the worker. Raising ends the process, so that a broken backend gets no more requests."""
 
@@ -87,7 +110,7 @@ class BaseModelWorker(ABC):
         self._membership.drain()
 
     def status(self) -> WorkerStatus:
-        state: State = "ready" if self._capabilities and self._membership.has_gateway else "loading"
+        state: State = "ready" if self._capabilities and self._membership.has_callers else "loading"
         return WorkerStatus(
             name=self.settings.name,
             backend=self.backend,
@@ -102,16 +125,25 @@ class BaseModelWorker(ABC):
 
     async def run(self, tell_parent: Callable[[str], None] = lambda _: None) -> None:
         """Serves until drained. It joins while it loads, so a wrong token is found before a long download."""
+        port = None
+        if self.settings.port is not None:
+            from workers.fastchat.port import Port  # a web framework, which other workers do without
+
+            port = Port(self, self._slots)
 
         async def start() -> None:
-            self.declare(await self.load())
+            capabilities = await self.load()
+            if port:
+                port.serve(capabilities)
+            self.declare(capabilities)
             await self._membership.was_ready.wait()
             tell_parent("serving")
 
         try:
             async with asyncio.TaskGroup() as tasks:
-                backend = [tasks.create_task(self.watch()), tasks.create_task(start())]
-                await self._membership.run(tell_parent)
+                async with port.opened() if port else nullcontext():
+                    backend = [tasks.create_task(self.watch()), tasks.create_task(start())]
+                    await self._membership.run(tell_parent, port.registration if port else None)
                 for task in backend:
                     task.cancel()
         except ExceptionGroup as failures:

@@ -3,16 +3,18 @@
 import asyncio
 import logging
 from abc import abstractmethod
-from collections.abc import AsyncGenerator, Collection
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
 from common.errors import Problem, RequestError, SetupError
-from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
-from common.generation import Choice, Delta, Prompt, Request, Tokens
+from common.features import SAMPLING_OPTIONS
+from common.generation import Chat, Choice, Delta, Prompt, Request, Tokens
 from common.status import Activity, Capabilities
+from common.tokenizing import CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers.base import BaseModelWorker
 from workers.defaults import ModelDefaults
 from workers.engine.engine import Engine
@@ -22,14 +24,19 @@ from workers.engine.trials import Trials
 from workers.models.checkpoint import Checkpoint
 from workers.settings import WorkerSettings
 from workers.sources import tokenizer_folder
-from workers.text.pipeline import TextPipeline
+from workers.text import queries
+from workers.text.markup import reasoning_tags_of
+from workers.text.prompts import Prompts
 
 if TYPE_CHECKING:
+    from workers.text.constraints import Constraints
     from workers.text.tokenizer import ModelTokenizer
 
 logger = logging.getLogger(__name__)
 
-_FEATURES = PLAIN_TEXT | SAMPLING_OPTIONS | {"token_ids", "logprobs", "logprob_ids", "echo"}
+_FEATURES = SAMPLING_OPTIONS | {"completions", "token_ids", "logprobs", "logprob_ids", "echo", "tokenize"}
+_FEATURES |= {"grammars", "patterns"}
+_CHAT_FEATURES = {"chat", "tools", "tool_choice", "template_options", "continuation"}
 _UNSTATED_CONTEXT = 4096
 
 
@@ -44,6 +51,8 @@ class EngineWorker(BaseModelWorker):
     # Set by `load`.
     _tokenizer: "ModelTokenizer"
     _defaults: ModelDefaults
+    _constraints: "Constraints"
+    _prompts: Prompts
     _vocab_size: int
     _context_length: int
     _precision: str
@@ -80,12 +89,15 @@ class EngineWorker(BaseModelWorker):
             )
             self._context_length = capacity
         await self._trials.run(self._vocab_size, self._context_length)
+        self._prompts = Prompts(self._tokenizer, self._defaults, self._vocab_size, self._context_length)
+        features = self._features | (_CHAT_FEATURES if self._tokenizer.template else set())
         return Capabilities(
             context_length=self._context_length,
-            features=self._features if self._tokenizer.template else self._features - {"chat"},
+            features=features | {"suffix"} if self._tokenizer.infill else features,
             precision=self._precision,
             max_total_tokens=capacity,
             vocabulary=self._tokenizer.fingerprint,
+            reasons=reasoning_tags_of(self._tokenizer) is not None,
         )
 
     async def watch(self) -> None:
@@ -95,16 +107,35 @@ class EngineWorker(BaseModelWorker):
         return self._engine.activity
 
     async def prepare(self, request: Request) -> Request:
-        sampling = self._defaults.resolve(request.sampling)
-        self._check_ids("logit_bias", sampling.logit_bias)
-        self._check_ids("stop_token_ids", set(sampling.stop_token_ids) - self._defaults.end_tokens)
-        # A prompt at a time, so that a hang-up ends the work.
-        prompts = [await self.resolve(prompt) for prompt in request.prompts]
+        prompts: list[Prompt] = []
+        sampling = self._prompts.sampling_for(request)
+        for prompt in request.prompts:  # one at a time, so that a hang-up ends the work
+            if isinstance(prompt, Chat) and prompt.images:
+                ids = await self.ids_with_images(prompt)
+                prompts.append(prompt)  # the next worker needs the images
+            else:
+                prompts.append(Tokens(ids := await asyncio.to_thread(self._prompts.ids_of, prompt)))
+            sampling = self._prompts.with_markup(sampling, prompt, ids)
+        if sampling.is_constrained:
+            await asyncio.to_thread(self._constraints.check, sampling)
         return msgspec.structs.replace(request, prompts=prompts, sampling=sampling)
 
-    async def resolve(self, prompt: Prompt) -> Prompt:
-        """Checks a prompt, and returns it as another worker should get it."""
-        return await asyncio.to_thread(self._encode, prompt)
+    async def count_tokens(self, request: CountRequest) -> int:
+        return len(await self._counted_ids(request.prompt))
+
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        ids = await self._counted_ids(request.prompt, adds_special_tokens=request.adds_special_tokens)
+        return await asyncio.to_thread(queries.tokenized, self._tokenizer, request, ids)
+
+    async def detokenize(self, request: DetokenizeRequest) -> Detokenized:
+        return await asyncio.to_thread(queries.detokenized, self._tokenizer, request, self._vocab_size)
+
+    def render(self, chat: Chat) -> str | None:
+        return self._tokenizer.as_text(chat)
+
+    async def ids_with_images(self, chat: Chat) -> list[int]:
+        """For a backend that declares `images`."""
+        raise NotImplementedError
 
     async def model_input(self, resolved: Prompt) -> tuple[list[int], Media | None]:
         assert isinstance(resolved, Tokens)
@@ -112,10 +143,12 @@ class EngineWorker(BaseModelWorker):
 
     async def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]:
         (prompt, media), sampling, progress = await self.model_input(choice.prompt), choice.sampling, choice.progress
-        self._check_ids("prompt", progress.token_ids)
+        self._prompts.check_ids("prompt", progress.token_ids)
         if (length := len(prompt) + len(progress.token_ids)) >= self._context_length:
             raise RequestError.too_long("messages", length, self._context_length)
-        pipeline = TextPipeline(self._tokenizer.token_bytes, sampling, len(prompt), progress)
+        pipeline, constraint = self._tokenizer.pipeline(choice, prompt), None
+        if sampling.is_constrained:
+            constraint = await asyncio.to_thread(self._constraints.after, progress.token_ids, sampling)
         owes_echo = sampling.echo and not progress.echoed
         most = self._context_length if sampling.max_tokens is None else max(sampling.max_tokens, 1)
         sequence = Sequence(
@@ -125,15 +158,18 @@ class EngineWorker(BaseModelWorker):
             sampling=sampling,
             choice=choice.number,
             media=media,
+            constraint=constraint,
             prompt_logprobs=[] if owes_echo and sampling.logprobs is not None else None,
         )
         async with aclosing(self._engine.generate(sequence)) as advances:
             async for advance in advances:
+                if constraint and constraint.failure:
+                    raise constraint.failure
                 if advance.fault:
                     raise RequestError(Problem(500, "generation_failed", advance.fault))
                 if owes_echo:
                     owes_echo = False
-                    yield await asyncio.to_thread(pipeline.echo, prompt, sequence.prompt_logprobs)
+                    yield await asyncio.to_thread(pipeline.echo, sequence.prompt_logprobs)
                 cached = sequence.cached_tokens or 0
                 if sampling.max_tokens == 0:  # the engine always makes a token
                     yield pipeline.push([], "length", cached)
@@ -150,14 +186,11 @@ class EngineWorker(BaseModelWorker):
             )
         self._tokenizer, checkpoint = self.load_tokenizer(), self._checkpoint
         self._defaults = ModelDefaults(checkpoint.generation_config, checkpoint.config, self._tokenizer.end_token_id)
+        # Now, since building it holds the interpreter lock, and so would hold every stream.
+        self._constraints = self._tokenizer.constraints(self._vocab_size, self._defaults.end_tokens)
 
-    def _encode(self, prompt: Prompt) -> Tokens:
-        ids = self._tokenizer.encode(prompt, self._context_length)
-        if not ids:
-            raise RequestError.invalid("prompt", "The prompt has no tokens. Give the model something to continue.")
-        self._check_ids("prompt", ids)
-        return Tokens(ids)
-
-    def _check_ids(self, param: str, ids: Collection[int]) -> None:
-        if ids and (highest := max(ids)) >= self._vocab_size:
-            raise RequestError.unknown_token(param, highest, self._vocab_size)
+    async def _counted_ids(self, prompt: Prompt, *, adds_special_tokens: bool = True) -> list[int]:
+        if isinstance(prompt, Chat) and prompt.images:
+            return await self.ids_with_images(prompt)
+        encode = partial(queries.ids_beyond_context, adds_special_tokens=adds_special_tokens)
+        return await asyncio.to_thread(encode, self._tokenizer, prompt, self._context_length)

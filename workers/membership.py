@@ -12,10 +12,12 @@ from msgspec.structs import replace
 from common import tls
 from common.contacts import Contacts, Dialling
 from common.dialer import Caller, Dialer
+from common.errors import SetupError
 from common.link import Link
 from common.messages import CONTROLLER_PATH, GATEWAY_PATH, INSTANCE_HEADER, NAME_HEADER, Directory, Drain, LinkMessage
 from common.secrets import JOIN_TOKEN, SecretStore
 from common.status import WorkerStatus
+from workers.fastchat.registration import Registration, is_fastchat_controller
 from workers.session import Session
 from workers.settings import WorkerSettings
 
@@ -32,19 +34,23 @@ class Membership:
         self._status = status
         self._new_session = new_session
         self._contacts = Contacts(settings.controllers, settings.known_controllers)
-        self._caller = Caller("worker", settings.name, self._headers, self._trust, lambda: self._contacts.is_member)
+        self._caller = Caller(
+            "worker", settings.name, self._headers, self._trust, lambda: self._contacts.is_member, self._meet_fastchat
+        )
+        self._serves_fastchat = not settings.controllers
+        self._registration: Registration | None = None
         self._sessions: dict[Link, Session] = {}
         self._controller_links: set[Link] = set()
         self._has_left = asyncio.Event()
         self._tell_parent: Callable[[str], None] = lambda _: None
 
     @property
-    def has_gateway(self) -> bool:
-        return bool(self._sessions)
+    def has_callers(self) -> bool:
+        return bool(self._sessions) or self._serves_fastchat
 
-    async def run(self, tell_parent: Callable[[str], None]) -> None:
-        """Returns once it has drained."""
-        self._tell_parent = tell_parent
+    async def run(self, tell_parent: Callable[[str], None], registration: Registration | None) -> None:
+        """Returns once it has drained. `registration` is that of its port, if it has one."""
+        self._tell_parent, self._registration = tell_parent, registration
         dialers: set[asyncio.Task[None]] = set()
 
         def spawn(dialling: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -121,6 +127,18 @@ class Membership:
             del self._sessions[link]
             session.close()
             self._leave_if_drained()
+
+    async def _meet_fastchat(self, url: str) -> bool:
+        def on_registered() -> None:
+            self._serves_fastchat = True
+            self.announce()
+
+        if not await is_fastchat_controller(url, self._settings.ca_certs):
+            return False
+        if self._registration is None:
+            raise SetupError(f"{url} is a FastChat controller, whose workers need a port. Add --port 21002.")
+        await self._registration.keep(url, on_registered)
+        return True
 
     def _headers(self) -> dict[str, str]:
         settings = self._settings

@@ -3,36 +3,24 @@
 import asyncio
 import logging
 import traceback
-from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 import msgspec
 
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import Problem, RequestError, first_of
+from common.features import Answer, Query
 from common.generation import Choice, Delta, Progress, Request
 from common.link import Link
 from common.messages import Accepted, Busy, Cancel, Encoded, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
+from common.tokenizing import Count, CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers.slots import Claim, Slots
-from workers.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from workers.base import BaseModelWorker
 
 logger = logging.getLogger(__name__)
-
-
-class Backend(Protocol):
-    stopwatch: Stopwatch
-
-    @property
-    def resumes(self) -> bool: ...
-
-    async def prepare(self, request: Request) -> Request: ...
-
-    def generate_stream(self, choice: Choice) -> AsyncGenerator[Delta, None]: ...
-
-    async def embed(self, request: EmbeddingRequest) -> Embeddings: ...
-
-    async def rerank(self, request: RerankRequest) -> Scores: ...
 
 
 class _Job(NamedTuple):
@@ -41,7 +29,7 @@ class _Job(NamedTuple):
 
 
 class Session:
-    def __init__(self, link: Link, backend: Backend, slots: Slots) -> None:
+    def __init__(self, link: Link, backend: "BaseModelWorker", slots: Slots) -> None:
         self._link = link
         self._backend = backend
         self._slots = slots
@@ -86,20 +74,19 @@ class Session:
             if isinstance(submit.request, Request):
                 await self._generate_all(ticket, claim, submit.request, submit.progress)
             else:
-                await self._encode(ticket, claim, submit.request)
+                await self._answer(ticket, claim, submit.request)
         except Exception as error:
             self._flush()
-            self._link.send(Failed(ticket, _problem(ticket, error)))
+            self._link.send(Failed(ticket, problem_of(ticket.request_id, error)))
         finally:
             self._end(ticket)
 
-    async def _encode(self, ticket: Ticket, claim: Claim, request: EmbeddingRequest | RerankRequest) -> None:
+    async def _answer(self, ticket: Ticket, claim: Claim, query: Query) -> None:
         self._link.send(Accepted(ticket, None))
         async with self._slots.turn(claim):
-            backend = self._backend
-            result = await (backend.rerank(request) if isinstance(request, RerankRequest) else backend.embed(request))
+            result, kind = await _ask(self._backend, query)
         if self._checks:
-            _check(result, Scores if isinstance(request, RerankRequest) else Embeddings)
+            _check(result, kind)
         self._link.send_bulk(Encoded(ticket, result))
 
     async def _generate_all(self, ticket: Ticket, claim: Claim, asked: Request, progress: list[Progress]) -> None:
@@ -144,6 +131,21 @@ class Session:
         self._link.send(SlotFree())
 
 
+async def _ask(backend: "BaseModelWorker", query: Query) -> tuple[Answer, type]:
+    """The answer, and the type that it should have."""
+    match query:
+        case EmbeddingRequest():
+            return await backend.embed(query), Embeddings
+        case RerankRequest():
+            return await backend.rerank(query), Scores
+        case CountRequest():
+            return Count(await backend.count_tokens(query)), Count
+        case TokenizeRequest():
+            return await backend.tokenize(query), Tokenized
+        case DetokenizeRequest():
+            return await backend.detokenize(query), Detokenized
+
+
 def _check(value: object, kind: type) -> None:
     """A wrong type would cost the link, and so every request on it."""
     try:
@@ -152,12 +154,12 @@ def _check(value: object, kind: type) -> None:
         raise RequestError(Problem(500, "worker_error", f"The backend gave a bad {kind.__name__}: {error}.")) from None
 
 
-def _problem(ticket: Ticket, error: BaseException) -> Problem:
+def problem_of(request_id: str, error: BaseException) -> Problem:
     error = first_of(error)
     if isinstance(error, RequestError):
         return error.problem
     # Without the exception's own text, which may quote the prompt.
     where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    logger.error("Request %s failed with %s:\n%s", ticket.request_id, type(error).__name__, where)
+    logger.error("Request %s failed with %s:\n%s", request_id, type(error).__name__, where)
     message = f"The worker failed with {type(error).__name__}. Try again; its log has more under this request's id."
     return Problem(500, "worker_error", message)

@@ -39,6 +39,11 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     upstream_features: frozenset[str] | None = None
     vllm_arguments: tuple[str, ...] = ()
     import_paths: tuple[str, ...] = ()  # where else to look for the user's own backend
+    # For FastChat.
+    host: str = "127.0.0.1"
+    port: int | None = None  # None opens none
+    worker_address: str | None = None
+    conv_template: str | None = None
 
     @property
     def subject(self) -> str:

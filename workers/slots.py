@@ -5,9 +5,11 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
+from common.errors import Problem, RequestError
 from common.status import slots_held
 
 _PROMISE_SECONDS = 0.5  # for a gateway to take the slot that it was told of
+_MOST_WAITING = 1024
 
 
 class Claim:
@@ -23,6 +25,8 @@ class Claim:
 class Slots:
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.waiting = 0  # in `held`
+        self._door = asyncio.Lock()
         self._semaphore = asyncio.Semaphore(limit)
         self._claims: set[Claim] = set()
         self._turned_away: deque[Callable[[], None]] = deque()
@@ -43,6 +47,33 @@ class Slots:
         if on_free not in self._turned_away:
             self._turned_away.append(on_free)
         return None
+
+    @asynccontextmanager
+    async def held(self) -> AsyncIterator[None]:
+        """One slot, for a caller that has no queue of its own, and so waits here."""
+        if self.waiting >= _MOST_WAITING:
+            raise RequestError(Problem(503, "queue_full", f"{self.waiting} requests wait for this worker. Try later."))
+        self.waiting += 1
+        try:
+            async with self._door:  # such callers share one turn among the gateways
+                claim = await self._claim_when_free()
+        finally:
+            self.waiting -= 1
+        try:
+            async with self.turn(claim):
+                yield
+        finally:
+            self.release(claim)
+
+    async def _claim_when_free(self) -> Claim:
+        freed = asyncio.Event()
+        try:
+            while (claim := self.claim(1, {0}, freed.set)) is None:
+                await freed.wait()
+                freed.clear()
+        finally:
+            self.forget(freed.set)
+        return claim
 
     @asynccontextmanager
     async def turn(self, claim: Claim) -> AsyncIterator[None]:

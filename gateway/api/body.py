@@ -1,52 +1,58 @@
-"""Reading a JSON body, within the limits and without holding up the streams beside it."""
+"""What every dialect's request body has."""
 
-import asyncio
-import codecs
-from collections.abc import Callable
-from typing import TypeVar
+from typing import Annotated, Any
 
-from starlette.requests import Request
+import msgspec
 
-from common import limits
-from common.errors import Problem, RequestError
-from gateway.api.json_input import decode, is_deeper_than, too_deep
+from common.errors import RequestError
+from common.features import Work
+from gateway.api.transcript import Transcript
 
-Body = TypeVar("Body")
-Result = TypeVar("Result")
-
-_INLINE_BYTES = 64 << 10
+_LONGEST_HARMLESS_BYTES = 256
 
 
-async def parse_body(request: Request, shape: type[Body], translate: Callable[[Body], Result]) -> tuple[Result, int]:
-    """`translate` of the body as a `shape`, and the body's size."""
-    raw = await _read(request)
+class Body(msgspec.Struct):
+    """Null means absent, and unknown fields are ignored."""
 
-    def parse() -> Result:
-        body = decode(raw, shape)
-        if is_deeper_than(raw, limits.JSON_DEPTH):
-            raise too_deep()
-        return translate(body)
+    def translate(self, request_id: str, transcript: Transcript) -> Work:
+        """A chat's messages are gathered in `transcript`, whose images are fetched afterwards."""
+        raise NotImplementedError
 
-    return parse() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(parse), len(raw)
+    def own_names(self) -> dict[str, str]:
+        """Workers' errors name fields as OpenAI's chat does. These are the caller's names for them."""
+        return {}
+
+    def refuse_unsupported(self) -> None:
+        pass
 
 
-async def _read(request: Request) -> bytes:
-    too_large = Problem(413, "body_too_large", f"The body is over {limits.BODY_BYTES >> 20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
-        raise RequestError(too_large)
-    pieces: list[bytes] = []
-    size, more = 0, True
-    while more:
-        try:
-            async with asyncio.timeout(limits.STALL_SECONDS):
-                message = await request.receive()
-        except TimeoutError:
-            stalled = f"No more of the body came for {limits.STALL_SECONDS:g} s. Send the request again."
-            raise RequestError(Problem(408, "upload_stalled", stalled)) from None
-        if message["type"] == "http.disconnect":
-            raise RequestError.invalid(None, "The caller hung up before the body was complete.")
-        pieces.append(message.get("body", b""))
-        size, more = size + len(pieces[-1]), message.get("more_body", False)
-        if size > limits.BODY_BYTES:
-            raise RequestError(too_large)
-    return b"".join(pieces).removeprefix(codecs.BOM_UTF8)
+def refusing(harmless: dict[str, list[Any]]) -> Any:
+    """A base for a body with fields that would change the output: they are refused by name, never dropped.
+
+    Each is given with the values besides null that ask for nothing, which clients send unbidden. They are left as
+    raw JSON, so that megabytes of them cost nothing to refuse.
+    """
+
+    def refuse_unsupported(body: Body) -> None:
+        for name, values in harmless.items():
+            if (raw := getattr(body, name)) is not None and not _is_among(raw, [None, *values]):
+                raise RequestError.unsupported(name)
+
+    fields = [(name, Annotated[msgspec.Raw, _refused(values)], None) for name, values in harmless.items()]
+    namespace = {"refuse_unsupported": refuse_unsupported}
+    return msgspec.defstruct("Refusing", fields, bases=(Body,), namespace=namespace, kw_only=True)
+
+
+def _refused(harmless: list[Any]) -> msgspec.Meta:
+    values = list({msgspec.json.encode(value).removesuffix(b".0"): value for value in [None, *harmless]}.values())
+    return msgspec.Meta(description="Not supported: any other value is refused.", extra_json_schema={"enum": values})
+
+
+def _is_among(raw: msgspec.Raw, values: list[Any]) -> bool:
+    if len(raw) > _LONGEST_HARMLESS_BYTES:
+        return False
+    try:
+        given = msgspec.json.decode(raw)
+    except ValueError:  # a number out of range, or bad UTF-8
+        return False
+    return any(given == value and type(given) is type(value) for value in values)

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from common import limits
 from common.errors import RequestError, excerpt, first_line
-from common.generation import Chat, Image, Request
+from common.generation import Chat, Image
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _MOST_REDIRECTS = 3
@@ -32,10 +32,8 @@ class ImageSource:
         """Each of `allowed_hosts` is a name, for its default ports, or `name:port`."""
         self._hosts = {host.lower() for host in allowed_hosts}
 
-    async def attach(self, request: Request, links: list[ImageLink]) -> tuple[Request, int]:
-        """The request with its images in place, and their size."""
-        (chat,) = request.prompts
-        assert isinstance(chat, Chat)
+    async def attach(self, chat: Chat, links: list[ImageLink]) -> tuple[Chat, int]:
+        """The chat with its images in place, and their size."""
         messages, size = list(chat.messages), 0
         deadline = asyncio.get_running_loop().time() + limits.IMAGE_FETCH_SECONDS
         for link in links:
@@ -46,7 +44,7 @@ class ImageSource:
             size += len(data)
             message = messages[link.message]
             messages[link.message] = replace(message, images=(*message.images, Image(data, link.at, link.detail)))
-        return replace(request, prompts=[replace(chat, messages=messages)]), size
+        return replace(chat, messages=messages), size
 
     @cached_property
     def _tls(self) -> ssl.SSLContext:

@@ -12,8 +12,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from common import limits
-from common.errors import Problem, RequestError
+from common.errors import TOO_LONG, Problem, RequestError
 from common.web import json_response
+from gateway.api.errors import in_callers_words
 from gateway.dispatcher import Dispatcher
 from gateway.generation_job import GenerationJob, Update
 from gateway.guard import WORKER_HEADER
@@ -26,7 +27,8 @@ class StreamDialect(Protocol):
     """How one job's events are written."""
 
     stream_type: str
-    keep_alive: bytes
+
+    def keep_alive(self) -> bytes: ...
 
     def events(self, updates: list[Update]) -> bytes:
         """The next part of a stream. Once the job has succeeded, that includes the stream's end."""
@@ -39,6 +41,7 @@ class _Reply(Response, ABC):
 
     def __init__(self, dispatcher: Dispatcher, job: Job) -> None:
         super().__init__()
+        self.raw_headers = []  # for a route to add to
         self._dispatcher = dispatcher
         self._job = job
 
@@ -72,8 +75,9 @@ class _Reply(Response, ABC):
         changed.clear()
         return has_changed
 
-    def _worker_header(self) -> list[tuple[bytes, bytes]]:
-        return [(WORKER_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]
+    def _own_headers(self) -> list[tuple[bytes, bytes]]:
+        worker = [(WORKER_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]
+        return worker + self.raw_headers
 
 
 class WholeReply(_Reply):
@@ -89,35 +93,39 @@ class WholeReply(_Reply):
         if job.problem:
             raise RequestError(job.problem)
         response = json_response(await asyncio.to_thread(self._body) if job.is_bulky else self._body())
-        response.raw_headers += self._worker_header()
+        response.raw_headers += self._own_headers()
         await response(scope, receive, send)
 
 
 class StreamedReply(_Reply):
     _job: GenerationJob
 
-    def __init__(self, dispatcher: Dispatcher, job: GenerationJob, dialect: StreamDialect) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, job: GenerationJob, dialect: StreamDialect, *, streams_overflow: bool = False
+    ) -> None:
+        """With `streams_overflow`, too long a prompt is an error event, not a status."""
         super().__init__(dispatcher, job)
+        self._streams_overflow = streams_overflow
         self._dialect = dialect
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         job, dialect = self._job, self._dialect
         # The status line waits for a worker's word, so that a refusal is a true 4xx or 5xx.
         has_news = await self._changes_within(limits.KEEP_ALIVE_SECONDS)
-        if job.problem and not job.served_by:
+        if job.problem and not job.served_by and not (self._streams_overflow and job.problem.code == TOO_LONG):
             raise RequestError(job.problem)
         headers = [
             (b"content-type", dialect.stream_type.encode()),
             (b"cache-control", b"no-cache"),
             (b"x-accel-buffering", b"no"),
-            *self._worker_header(),
+            *self._own_headers(),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         while True:
             ended = job.ended
-            body = dialect.events(job.read()) if has_news else dialect.keep_alive
+            body = dialect.events(job.read()) if has_news else dialect.keep_alive()
             if job.problem:
-                body += dialect.error_event(job.problem)
+                body += dialect.error_event(in_callers_words(scope, job.problem))
             async with asyncio.timeout(limits.STALL_SECONDS):
                 await send({"type": "http.response.body", "body": body, "more_body": not ended})
             if ended:

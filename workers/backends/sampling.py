@@ -1,6 +1,6 @@
 """Drawing a token from logits. This is the specification; every other implementation must agree with it.
 
-1. Add `logit_bias`.
+1. Add `logit_bias`. A token that the grammar forbids gets minus infinity.
 2. `repetition_penalty` divides the positive logits, and multiplies the negative ones, of the tokens in the
    prompt or the reply. Those in the reply then lose `presence_penalty`, and `frequency_penalty` each time.
 3. Below a temperature of 1e-5, take the first token in rank: by logit, and among equals the lowest id.
@@ -80,6 +80,9 @@ def _adjusted(logits: Floats, sequence: Sequence) -> Floats:
             _biases[sequence] = np.array([*options.logit_bias]), np.array([*options.logit_bias.values()], np.float32)
         biased, amounts = _biases[sequence]
         scores[biased] += amounts
+    if sequence.constraint:
+        mask = np.frombuffer(sequence.constraint.allowed(), np.uint8)
+        scores = np.where(np.unpackbits(mask, count=len(scores), bitorder="little"), scores, np.float32(-np.inf))
     if (penalty := options.repetition_penalty or 1) != 1:
         seen = np.array(sequence.token_ids)
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)

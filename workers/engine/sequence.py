@@ -1,6 +1,6 @@
 from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from common.generation import FinishReason, Sampling
 
@@ -21,6 +21,16 @@ class Media:
     inputs: Any  # the runner's own
 
 
+class Constraint(Protocol):
+    """A grammar, as far as one sequence has come in it."""
+
+    def allowed(self) -> bytes:
+        """A bit for each token id, lowest first, set if that token may come next."""
+
+    def advance(self, token_id: int) -> bool:
+        """True once nothing more can follow."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Sequence:
     """One choice in the engine. Once added, it belongs to the engine's thread."""
@@ -31,6 +41,7 @@ class Sequence:
     sampling: Sampling  # resolved: every default filled in, and the model's end tokens among the stops
     choice: int = 0
     media: Media | None = None
+    constraint: Constraint | None = None
     # Of the prompt from its second token on, complete before a token is sampled. None leaves it unscored.
     prompt_logprobs: list[Logprobs] | None = None
     computed: int = 0  # leading tokens whose keys and values are in the cache, or on their way
@@ -53,6 +64,6 @@ class Sequence:
 
     def append(self, token_id: int) -> FinishReason | None:
         self.token_ids.append(token_id)
-        if token_id in self.sampling.stop_token_ids:
+        if token_id in self.sampling.stop_token_ids or (self.constraint and self.constraint.advance(token_id)):
             return "stop"
         return "length" if len(self.token_ids) >= self.max_length else None

@@ -1,20 +1,27 @@
 """A conversation, as the model's own chat template wants it."""
 
 import contextlib
+import inspect
 import json
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 from transformers import TokenizersBackend
 
-from common.errors import RequestError, first_line
-from common.generation import Message, ToolCall
+from common.errors import RequestError, excerpt, first_line
+from common.generation import Chat, Message, ToolCall, Tools
+from workers.text import tools as tool_prompts
+from workers.text.control_tokens import ControlTokens
+from workers.text.roles import forms_of
 
-Conversation = list[dict[str, Any]]
+_NO_VARIABLES = {"messages", *inspect.signature(TokenizersBackend.apply_chat_template).parameters} - {"documents"}
 
-_REASONING_TAG = re.compile(r"</?think(ing)?>")
+
+class Conversation(NamedTuple):
+    entries: list[dict[str, Any]]
+    options: dict[str, Any]  # the other arguments of `apply_chat_template`
 
 
 class ChatTemplate:
@@ -22,114 +29,120 @@ class ChatTemplate:
         """A vision model's template `takes_parts`: content as a list of texts and images."""
         self._tokenizer = tokenizer
         self._takes_parts = takes_parts
-        self.prints_parts = False
-        if takes_parts:  # a template written for text would print the list
-            with contextlib.suppress(RequestError):
-                self.prints_parts = "'type'" in self.render([{"role": "user", "content": self._probe(0)}])
-        source = tokenizer.get_chat_template()
-        self._knows_developer = re.search(r"""["']developer["']""", source) is not None
-        self._knows_tool_calls = "tool_calls" in source
-        added = [token.content for token in tokenizer.added_tokens_decoder.values() if token.content.strip()]
-        special = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
-        if tokenizer.chat_control_tokens is None:
-            # Replies carry their reasoning tags as text, and templates look for them in the history.
-            tokenizer.chat_control_tokens = [t for t in added if t in source and not _REASONING_TAG.fullmatch(t)]
-        self._added_token = _any_of(added)
-        self._control_token = _any_of([*special, *tokenizer.chat_control_tokens])
+        self.source: str = tokenizer.get_chat_template(tools=[])
+        self.control_tokens = ControlTokens(tokenizer, self.source + tokenizer.get_chat_template())
+        self.has_own_parser = bool(getattr(tokenizer, "response_template", None))
+        self._knows_developer = re.search(r"""["']developer["']""", self.source) is not None
+        # A template that was written for text prints a list of parts.
+        self.prints_parts = takes_parts and "'type'" in self._trial([Message("user", "Hello")], None)
+        probe = self._trial(tool_prompts.PROBE_MESSAGES, tool_prompts.PROBE_TOOLS)
+        self._shows_tools, self._shows_calls = "probe_description" in probe, "probe_value" in probe
+        self.syntax = tool_prompts.syntax_in(probe) if self._shows_tools else None
 
-    def conversation(self, messages: list[Message]) -> Conversation:
-        conversation = [self._entry(message) for message in messages]
-        self._refuse_if_dropped(conversation)
-        if self._takes_parts:
-            for entry, message in zip(conversation, messages, strict=True):
-                entry["content"] = _parts(replace(message, content=entry["content"]))
-        return conversation
+    def writes(self, tools: Tools | None) -> bool:
+        """Whether these tools and the calls are left to the template. If so, we can read what the model answers."""
+        if tools is None:
+            return self._shows_calls
+        return self.syntax is not None or (self._shows_tools and self.has_own_parser and not tools.are_binding)
+
+    def conversation(self, chat: Chat) -> Conversation:
+        tools = chat.tools_in_play
+        options = self._options(chat)
+        if self.writes(tools):
+            messages = tool_prompts.suited_to(self.syntax, chat.messages)
+            options |= {"tools": self._checked(tool_prompts.definitions_of(tools), "tools")} if tools else {}
+        else:
+            messages = tool_prompts.in_words(chat.messages, tools)
+        refusals = []
+        for form in forms_of(messages):
+            try:
+                self._check_all_are_shown(form, options)
+            except RequestError as refusal:
+                refusals.append(refusal)
+            else:
+                return Conversation(list(map(self._entry, form)), options)
+        raise refusals[0]
 
     def render(self, conversation: Conversation) -> str:
         text: str = self._apply(conversation, tokenize=False)
         return text
-
-    def may_hold_control_token(self, value: object) -> bool:
-        match value:
-            case str():
-                return self._added_token.search(value) is not None
-            case dict():
-                return any(map(self.may_hold_control_token, [*value, *value.values()]))
-            case list():
-                return any(map(self.may_hold_control_token, value))
-        return False
-
-    def defused(self, value: Any) -> Any:
-        """With an invisible character inside each control token, for a processor that would parse them all."""
-        match value:
-            case str():
-                return self._control_token.sub(lambda token: f"{token[0][0]}\N{WORD JOINER}{token[0][1:]}", value)
-            case dict():
-                return {key: self.defused(item) for key, item in value.items()}
-            case list():
-                return list(map(self.defused, value))
-        return value
 
     def encode_as_text(self, conversation: Conversation) -> list[int]:
         """Only the template makes control tokens: one that is typed in a message stays text."""
         ids: list[int] = self._apply(conversation, sanitize_control_tokens=True, return_dict=False)
         return ids
 
-    def _apply(self, conversation: Conversation, **options: Any) -> Any:
+    def _apply(self, conversation: Conversation, **how: Any) -> Any:
         try:
-            return self._tokenizer.apply_chat_template(conversation, add_generation_prompt=True, **options)
+            return self._tokenizer.apply_chat_template(conversation.entries, **conversation.options, **how)
         except Exception as error:  # a template is a program, and can fail in any way
             message = f"The model's chat template refuses these `messages`: {first_line(error)[:300]}"
             raise RequestError.invalid("messages", message) from None
 
+    def _trial(self, messages: list[Message], tools: Tools | None) -> str:
+        options = {"tools": tool_prompts.definitions_of(tools)} if tools else {}
+        with contextlib.suppress(RequestError):
+            return self.render(Conversation(list(map(self._entry, messages)), options))
+        return ""
+
+    def _options(self, chat: Chat) -> dict[str, Any]:
+        given = self._checked(json.loads(chat.template_options or "{}"), "chat_template_kwargs")
+        if taken := sorted(given.keys() & _NO_VARIABLES):
+            message = f"`chat_template_kwargs` cannot set {excerpt(taken[0])}. Give only the template's own variables."
+            raise RequestError.invalid("chat_template_kwargs", message)
+        options: dict[str, Any] = {"enable_thinking": chat.effort != "none"} if chat.effort else {}
+        if chat.effort not in (None, "none", "auto"):
+            options["reasoning_effort"] = chat.effort
+        ending = {
+            "add_generation_prompt": chat.ending == "reply",
+            "continue_final_message": chat.ending == "continuation",
+        }
+        return {**options, **given, **ending}
+
+    def _checked(self, value: Any, param: str) -> Any:
+        if self.control_tokens.are_in_keys(value):
+            raise RequestError.invalid(param, f"A key in `{param}` holds one of the model's control tokens. Rename it.")
+        return value
+
     def _entry(self, message: Message) -> dict[str, Any]:
         role = "system" if message.role == "developer" and not self._knows_developer else message.role
-        entry: dict[str, Any] = {"role": role, "content": message.content}
+        entry: dict[str, Any] = {"role": role, "content": _parts(message) if self._takes_parts else message.content}
         if message.name is not None:
             entry["name"] = message.name
         if message.reasoning:
             entry |= dict.fromkeys(("reasoning", "reasoning_content"), message.reasoning)
         if message.tool_call_id is not None:
             entry["tool_call_id"] = message.tool_call_id
-        calls = [{"id": call.id, "type": "function", "function": self._function(call)} for call in message.tool_calls]
-        if calls:
-            if self._knows_tool_calls:
-                entry["tool_calls"] = calls
-            else:
-                lines = [message.content, *(json.dumps(call["function"], ensure_ascii=False) for call in calls)]
-                entry["content"] = "\n".join(filter(None, lines))
+        if message.tool_calls:
+            entry["tool_calls"] = list(map(self._call, message.tool_calls))
         return entry
 
-    def _function(self, call: ToolCall) -> dict[str, Any]:
-        """Templates expect arguments as an object. Those that cannot safely be one are replayed as text."""
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        """Templates expect arguments as an object. Those that cannot safely be one are replayed as a text in one."""
         try:
-            arguments = msgspec.json.decode(call.arguments or "{}")
-            # Control tokens are kept out of values, but not out of keys.
-            is_safe = not self.may_hold_control_token(arguments)
+            arguments = msgspec.json.decode(call.arguments or "{}", type=dict)
+            is_safe = not self.control_tokens.are_in_keys(arguments)
         except (ValueError, RecursionError):
             is_safe = False
-        return {"name": call.name, "arguments": arguments if is_safe else call.arguments}
+        function = {"name": call.name, "arguments": arguments if is_safe else {"arguments": call.arguments}}
+        return {"id": call.id, "type": "function", "function": function}
 
-    def _refuse_if_dropped(self, conversation: Conversation) -> None:
-        """Some templates skip a role that they do not expect, so a copy with numbered contents is rendered."""
-        numbered = [entry | {"content": self._probe(index)} for index, entry in enumerate(conversation)]
-        shown = set(map(int, re.findall(r"message([0-9]{1,9})probe", self.render(numbered))))
-        for index, entry in enumerate(conversation):
-            if index not in shown and entry["content"] and "tool_calls" not in entry:
-                param = f"messages[{index}]"
-                message = (
-                    f"The model's chat template would leave out `{param}`, with the role {entry['role']}. "
+    def _check_all_are_shown(self, messages: list[Message], options: dict[str, Any]) -> None:
+        """Some templates skip or move a message that they do not expect, so a numbered copy is rendered."""
+        numbered = [replace(each, content=f"message{index}probe", images=()) for index, each in enumerate(messages)]
+        text = self.render(Conversation(list(map(self._entry, numbered)), options))
+        places = {int(found[1]): found.start() for found in re.finditer(r"message([0-9]{1,9})probe", text)}
+        last_place = -1
+        for index, message in enumerate(messages):
+            is_owed = message.content and not message.tool_calls
+            is_hoisted = message.role in ("system", "developer") and places.get(index, last_place) < last_place
+            if is_owed and (index not in places or is_hoisted):
+                complaint = (
+                    f"The model's chat template would leave out a message with the role {message.role}. "
                     "Put its text in a user message."
                 )
-                raise RequestError.invalid(param, message)
-
-    def _probe(self, index: int) -> object:
-        text = f"message{index}probe"
-        return _parts(Message("user", text)) if self._takes_parts else text
-
-
-def _any_of(tokens: list[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, filter(None, tokens))) or "(?!)")
+                raise RequestError.invalid("messages", complaint)
+            last_place = max(last_place, places.get(index, -1))
 
 
 def _parts(message: Message) -> list[dict[str, str]]:

@@ -25,13 +25,21 @@ class TokenBytes(dict[int, bytes]):
     def __init__(self, tokenizer: Tokenizer) -> None:
         added = tokenizer.get_added_tokens_decoder()
         super().__init__({id: b"" if token.special else token.content.encode() for id, token in added.items()})
+        self.control_ids = {token.content: id for id, token in added.items() if token.special}
         self._tokenizer = tokenizer
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._steps = {step.get("type") for step in decoder.get("decoders", [decoder])}
 
     def spelled(self, token_id: int) -> bytes:
         """As a prompt or a list of tokens shows it, where a control token has its name."""
-        return self[token_id] or (self._tokenizer.id_to_token(token_id) or "").encode()
+        return self[token_id] or self.piece(token_id).encode()
+
+    def piece(self, token_id: int) -> str:
+        """As the vocabulary has it."""
+        return self._tokenizer.id_to_token(token_id) or ""
+
+    def spell_out(self, token_ids: list[int]) -> str:
+        return b"".join(map(self.spelled, token_ids)).decode(errors="replace")
 
     def __missing__(self, token_id: int) -> bytes:
         self[token_id] = found = self._look_up(token_id)

@@ -1,30 +1,44 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
-from common.generation import Delta, Finish, FinishReason, Progress, Sampling, Scored
+from common.generation import Choice, Delta, Finish, FinishReason, Sampling, Scored
 from workers.engine.sequence import Logprobs
 from workers.text.detokenizer import Detokenizer, TokenBytes
-from workers.text.stops import StopMatcher
+from workers.text.replies.markup_reader import MarkupReader
+from workers.text.replies.parts import Parts, PlainReader, Reader
 
 
 class TextPipeline:
     """One choice's tokens, as the deltas that its caller sees.
 
     Its state follows from the tokens alone. To resume another worker's reply it replays them, which restores
-    a half-matched stop string or half a character, and skips the text that the caller already has.
+    a half-matched stop string, half a character or half a call, and skips what the caller already has.
     """
 
-    def __init__(self, token_bytes: TokenBytes, sampling: Sampling, prompt_tokens: int, progress: Progress) -> None:
+    def __init__(
+        self,
+        token_bytes: TokenBytes,
+        choice: Choice,
+        prompt: list[int],
+        own_reader: Callable[[Parts], Reader] | None = None,
+    ) -> None:
+        sampling, progress = choice.sampling, choice.progress
+        tools = sampling.markup.tools if sampling.markup else None
+        takes_one_call = tools is not None and tools.parallel is False
         self._token_bytes = token_bytes
         self._spells_ids = sampling.logprob_ids
-        self._detokenizer = Detokenizer(token_bytes)
-        self._stops = StopMatcher(sampling.stop)
+        self._detokenizer = Detokenizer(self._token_bytes)
+        self._parts = Parts(sampling.stop, f"{choice.request_id} {choice.number}", takes_one_call=takes_one_call)
+        self._reader = own_reader(self._parts) if own_reader else _reader(sampling, self._parts)
         self._stop_token_ids = sampling.stop_token_ids
-        self._prompt_tokens = prompt_tokens
-        self._tokens = len(progress.token_ids)
-        self._owed = "".join(map(self._text_of, progress.token_ids))[progress.characters :]
+        self._prompt = prompt
+        self._tokens = 0
+        for token_id in progress.token_ids:
+            self._feed(token_id)
+        self._owed = self._parts.take()[0][progress.characters :]
 
-    def echo(self, prompt: list[int], logprobs: list[Logprobs] | None) -> Delta:
-        text = b"".join(map(self._token_bytes.spelled, prompt)).decode(errors="replace")
+    def echo(self, logprobs: list[Logprobs] | None) -> Delta:
+        prompt = self._prompt
+        text = self._token_bytes.spell_out(prompt)
         if logprobs is None:
             return Delta(text, is_echo=True)
         first = Scored(self._spelled(prompt[0]), None)
@@ -38,18 +52,21 @@ class TextPipeline:
         logprobs: Iterable[Logprobs] = (),
     ) -> Delta:
         """`reason` is the engine's, for the last of `token_ids`. A stop string may end the reply sooner."""
-        text, self._owed, used = self._owed, "", 0
-        while used < len(token_ids) and not self._stops.stopped:
-            text += self._text_of(token_ids[used])
+        parts, used, finish = self._parts, 0, None
+        while used < len(token_ids) and not parts.is_complete:
+            self._feed(token_ids[used])
             used += 1
-        self._tokens += used
-        if self._stops.stopped:
+        if parts.is_complete:
             reason = "stop"
+        if reason:
+            self._reader.finish()
+            parts.release_held_text()
+            reason = "stop" if parts.stops.stopped else "tool_calls" if reason == "stop" and parts.calls else reason
+            finish = Finish(reason, len(self._prompt), self._tokens, cached_tokens, parts.stops.match)
+        owed, self._owed = self._owed, ""
+        text, reasoning, calls = parts.take()
         scored = tuple(map(self._scored, token_ids[:used], logprobs))
-        if reason is None:
-            return Delta(text, token_ids, None, scored)
-        finish = Finish(reason, self._prompt_tokens, self._tokens, cached_tokens)
-        return Delta(text + self._stops.flush(), token_ids[:used], finish, scored)
+        return Delta(owed + text, token_ids[:used], finish, scored, calls, reasoning)
 
     def _scored(self, token_id: int, logprobs: Logprobs) -> Scored:
         top = tuple((self._spelled(id), logprob) for id, logprob in logprobs.top)
@@ -58,5 +75,17 @@ class TextPipeline:
     def _spelled(self, token_id: int) -> bytes:
         return b"token_id:%d" % token_id if self._spells_ids else self._token_bytes.spelled(token_id)
 
-    def _text_of(self, token_id: int) -> str:
-        return "" if token_id in self._stop_token_ids else self._stops.push(self._detokenizer.push(token_id))
+    def _feed(self, token_id: int) -> None:
+        self._tokens += 1
+        if token_id in self._stop_token_ids:
+            return
+        if self._token_bytes[token_id]:
+            self._reader.feed(self._detokenizer.push(token_id))
+        elif self._reader.shows(name := self._token_bytes.spelled(token_id).decode()):
+            self._reader.feed(name)
+
+
+def _reader(sampling: Sampling, parts: Parts) -> Reader:
+    if sampling.markup is None:
+        return PlainReader(parts)
+    return MarkupReader(parts, sampling.markup, is_formatted=bool(sampling.json_format or sampling.pattern))

@@ -8,16 +8,21 @@ class StopMatcher:
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
+        self.match: str | None = None
         self._stops = stops
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.match is not None
 
     def push(self, piece: str) -> str:
         """The text that is now certain to come before any stop."""
         text = self._held + piece
         if matches := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped, self._held = True, ""
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.match, self._held = text[start:end], ""
+            return text[:start]
         safe = next((start for start in range(len(text)) if self._could_match(text[start:])), len(text))
         self._held = text[safe:]
         return text[:safe]

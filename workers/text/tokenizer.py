@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,34 +11,71 @@ import jinja2
 from transformers import AutoTokenizer, TokenizersBackend
 
 from common.errors import RequestError, SetupError, first_line
-from common.generation import Chat, Prompt, Text, Tokens
+from common.generation import Chat, Choice, Prompt, Text, Tokens
 from workers.models.checkpoint import needs_trust
 from workers.text.chat import ChatTemplate
+from workers.text.constraints import Constraints
 from workers.text.detokenizer import TokenBytes
+from workers.text.infill import Infill
+from workers.text.pipeline import TextPipeline
+from workers.text.replies.template_reader import TemplateReader
 
 _SLICE_CHARACTERS = 1 << 19
 _SLICE_ERROR = 16  # more tokens than cutting a text in two can add
+_TAIL_TOKENS = 64  # more than a template writes to open a reply
 
 
 class ModelTokenizer:
     def __init__(self, tokenizer: TokenizersBackend, *, takes_parts: bool = False) -> None:
+        self._tokenizer = tokenizer
         self._backend = tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         self.template = ChatTemplate(tokenizer, takes_parts=takes_parts) if tokenizer.chat_template else None
         self.token_bytes = TokenBytes(self._backend)
         self.end_token_id: int | None = tokenizer.eos_token_id
-        vocabulary = json.dumps(sorted(tokenizer.get_vocab().items()))
-        self.fingerprint = hashlib.sha256(vocabulary.encode()).hexdigest()[:16]
+        self.added = {token.content for token in tokenizer.added_tokens_decoder.values()}
+        around = self._backend.encode("a")
+        self.start_ids: list[int] = around.ids[: (*around.special_tokens_mask, 0).index(0)]  # before any text
+        self.infill = Infill.of(vocabulary := tokenizer.get_vocab())
+        self.fingerprint = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
 
-    def encode(self, prompt: Prompt, context_length: int) -> list[int]:
+    def constraints(self, vocab_size: int, end_tokens: Collection[int]) -> Constraints:
+        return Constraints(self._backend, self.token_bytes, vocab_size, end_tokens)
+
+    def pipeline(self, choice: Choice, prompt: list[int]) -> TextPipeline:
+        markup, own_reader = choice.sampling.markup, None
+        if markup and markup.has_own_parser and self.template and self.template.has_own_parser:
+            own_reader = partial(TemplateReader, self._tokenizer, self.tail_of(prompt), markup.tools)
+        return TextPipeline(self.token_bytes, choice, prompt, own_reader)
+
+    def tail_of(self, prompt: list[int]) -> str:
+        return self.token_bytes.spell_out(prompt[-_TAIL_TOKENS:])
+
+    def as_text(self, chat: Chat) -> str | None:
+        """A text prompt with the same tokens, if there is a template."""
+        if self.template is None:
+            return None
+        text = self.template.render(self.template.conversation(chat))
+        return text.removeprefix(self.token_bytes.spell_out(self.start_ids))
+
+    def decode(self, ids: list[int]) -> str:
+        text: str = self._backend.decode_batch([ids], skip_special_tokens=False)[0]
+        return text
+
+    def encode(self, prompt: Prompt, context_length: int, *, adds_special_tokens: bool = True) -> list[int]:
         """Refuses a prompt that leaves no room in the context for a reply. It may take long: use a thread."""
         match prompt:
             case Tokens(ids):
                 _refuse_if_too_long("prompt", len(ids), context_length)
                 return ids
+            case Text(text, suffix) if suffix and self.infill:
+                plain = partial(self._encode, "prompt", context_length=context_length, add_special_tokens=False)
+                ids = self.start_ids + self.infill.ids(text, suffix, plain)
+                _refuse_if_too_long("prompt", len(ids), context_length)
+                return ids
             case Text(text):
-                return self._encode("prompt", text, context_length, add_special_tokens=True)
+                return self._encode("prompt", text, context_length, add_special_tokens=adds_special_tokens)
             case Chat():
                 return self._encode_chat(prompt, context_length)
 
@@ -47,12 +86,13 @@ class ModelTokenizer:
         if len(chat.messages) > context_length:  # each takes a token, and rendering so many takes seconds
             _refuse_if_too_long("messages", len(chat.messages), context_length, exact=False)
         # Parsing megabytes of JSON holds the interpreter lock, and so every stream, for seconds.
-        calls = " ".join(f"{call.name} {call.arguments}" for message in chat.messages for call in message.tool_calls)
-        self._refuse_if_far_too_long("messages", calls, context_length)
-        conversation = self.template.conversation(chat.messages)
+        json_texts = [f"{call.name} {call.arguments}" for message in chat.messages for call in message.tool_calls]
+        json_texts += [tool.parameters or "" for tool in chat.tools.offered] if chat.tools else []
+        self._refuse_if_far_too_long("messages", " ".join(json_texts), context_length)
+        conversation = self.template.conversation(chat)
         # The template has written any start token itself.
         ids = self._encode("messages", self.template.render(conversation), context_length, add_special_tokens=False)
-        if self.template.may_hold_control_token(conversation):
+        if self.template.control_tokens.may_be_in(conversation):
             ids = self.template.encode_as_text(conversation)
             _refuse_if_too_long("messages", len(ids), context_length)
         return ids

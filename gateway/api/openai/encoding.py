@@ -9,12 +9,13 @@ from common import limits
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores, Truncation, floats_of
 from common.errors import RequestError
 from common.generation import Text, Tokens
-from gateway.api.json_input import count_containers, decode
-from gateway.api.openai.options import LARGEST_INTEGER, Number, whole
-from gateway.api.openai.replies import Json, provenance
-from gateway.api.openai.requests import read_prompts
+from common.serving.json_input import count_containers, decode
+from gateway.api.fields import LARGEST_INTEGER, Json, Number, later, whole
+from gateway.api.openai.replies import provenance
+from gateway.api.openai.requests import Prompts, read_prompts
 from gateway.api.openai.unsupported import UnsupportedInEncoding
-from gateway.job import EncodingJob
+from gateway.api.transcript import Transcript
+from gateway.job import QueryJob
 
 
 class _Body(UnsupportedInEncoding, kw_only=True):
@@ -33,22 +34,21 @@ class _Body(UnsupportedInEncoding, kw_only=True):
 
 
 class EmbeddingBody(_Body, kw_only=True):
-    input: Raw
+    input: Annotated[Raw, later(Prompts)]
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Number | None = None
 
-    def translate(self, request_id: str) -> EmbeddingRequest:
-        self.refuse_unsupported()
-        _refuse_too_many("input", count_containers(bytes(self.input)) - 1)
+    def translate(self, request_id: str, transcript: Transcript) -> EmbeddingRequest:
+        refuse_too_many("input", count_containers(bytes(self.input)) - 1)
         inputs = read_prompts(self.input, "input")
-        _refuse_too_many("input", len(inputs))
+        refuse_too_many("input", len(inputs))
         for index, item in enumerate(inputs):
             if item in (Text(""), Tokens([])):
                 raise RequestError.invalid("input", f"Item {index} of `input` is empty. Leave it out.")
         dimensions = whole("dimensions", self.dimensions, 1, LARGEST_INTEGER)
         return EmbeddingRequest(request_id, self.model, inputs, dimensions, self._truncation())
 
-    def reply(self, job: EncodingJob) -> Json:
+    def reply(self, job: QueryJob) -> Json:
         assert isinstance(job.result, Embeddings)
         data = [
             {"object": "embedding", "index": index, "embedding": self._written(vector)}
@@ -66,22 +66,24 @@ class _Document(Struct, gc=False):
     text: str
 
 
+_Documents = Annotated[list[str | _Document], Meta(min_length=1)]
+
+
 class RerankBody(_Body, kw_only=True):
     query: Annotated[str, Meta(min_length=1)]
-    documents: Raw
+    documents: Annotated[Raw, later(_Documents)]
     top_n: Number | None = None
     return_documents: bool | None = None
 
-    def translate(self, request_id: str) -> RerankRequest:
-        self.refuse_unsupported()
+    def translate(self, request_id: str, transcript: Transcript) -> RerankRequest:
         whole("top_n", self.top_n, 0)
-        _refuse_too_many("documents", count_containers(bytes(self.documents)) - 1)
-        given = decode(self.documents, Annotated[list[str | _Document], Meta(min_length=1)], "documents")
-        _refuse_too_many("documents", len(given))
+        refuse_too_many("documents", count_containers(bytes(self.documents)) - 1)
+        given = decode(self.documents, _Documents, "documents")
+        refuse_too_many("documents", len(given))
         documents = [document if isinstance(document, str) else document.text for document in given]
         return RerankRequest(request_id, self.model, self.query, documents, self._truncation())
 
-    def reply(self, job: EncodingJob) -> Json:
+    def reply(self, job: QueryJob) -> Json:
         assert isinstance(job.result, Scores) and isinstance(job.request, RerankRequest)
         results: list[Json] = []
         for index, score in sorted(enumerate(job.result.scores), key=lambda pair: -pair[1]):
@@ -90,11 +92,12 @@ class RerankBody(_Body, kw_only=True):
         return {"id": f"rerank-{job.request.id}", "results": results[: int(self.top_n or 0) or None], **_envelope(job)}
 
 
-def _envelope(job: EncodingJob) -> Json:
+def _envelope(job: QueryJob) -> Json:
+    assert isinstance(job.result, Embeddings | Scores)
     usage = dict.fromkeys(("prompt_tokens", "total_tokens"), job.result.prompt_tokens)
     return {"model": job.request.model, "usage": usage, "muster": provenance(job)}
 
 
-def _refuse_too_many(field: str, count: int) -> None:
+def refuse_too_many(field: str, count: int) -> None:
     if count > limits.SEQUENCES:
         raise RequestError.invalid(field, f"`{field}` holds more than {limits.SEQUENCES} items. Split the request.")

@@ -1,22 +1,32 @@
 """The fields that chat and text completions share. Null means absent, and unknown fields are ignored."""
 
 import re
-import secrets
-from typing import Annotated, Any, Literal, overload
+from typing import Annotated, Any
 
 from msgspec import Meta, Raw, Struct
 
 from common import limits
 from common.errors import RequestError, excerpt
-from common.generation import JsonFormat, Prompt, Request, Sampling
-from gateway.api.json_input import NULL, decode, json_object
-from gateway.api.openai.unsupported import Unsupported
+from common.generation import JsonFormat, Pattern, Prompt, Request, Sampling
+from common.serving.json_input import NULL, decode
+from gateway.api.fields import (
+    LARGEST_INTEGER,
+    Number,
+    Penalty,
+    RepetitionPenalty,
+    Share,
+    Stops,
+    Temperature,
+    alternatives_from,
+    later,
+    length_from,
+    seed_from,
+    stops_from,
+    top_k_from,
+    whole,
+)
+from gateway.api.openai.formats import Formats
 
-LARGEST_INTEGER = 2**31 - 1
-
-Number = int | float  # for whole numbers, which some clients write as 1.0
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Share = Annotated[float, Meta(ge=0, le=1)]
 Bias = Annotated[float, Meta(ge=-100, le=100)]
 
 
@@ -24,27 +34,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class _JsonSchema(Struct):
-    name: str | None = None
-    description: str | None = None
-    schema: Raw = NULL
-    strict: bool | None = None
-
-
-class _ResponseFormat(Struct):
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: _JsonSchema | None = None
-
-    def translate(self) -> JsonFormat | None:
-        if self.type != "json_schema":
-            return JsonFormat() if self.type == "json_object" else None
-        given, param = self.json_schema, "response_format.json_schema.schema"
-        if given is None or (schema := json_object(given.schema, param)) is None:
-            raise RequestError.invalid(param, f"`{param}` is required.", "missing_required_parameter")
-        return JsonFormat(schema, given.name, given.description, given.strict)
-
-
-class Options(Unsupported, kw_only=True):
+class Options(Formats, kw_only=True):
     model: str
     stream: bool | None = None
     stream_options: StreamOptions | None = None
@@ -52,58 +42,56 @@ class Options(Unsupported, kw_only=True):
     max_tokens: Number | None = None
     max_completion_tokens: Number | None = None
     seed: Number | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: Number | None = None
     min_p: Share | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
-    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
-    logit_bias: Raw = NULL
-    stop: str | Annotated[list[str], Meta(max_length=limits.STOP_STRINGS)] | None = None
-    stop_token_ids: Raw = NULL
+    repetition_penalty: RepetitionPenalty | None = None
+    logit_bias: Annotated[Raw, later(dict[str, Bias] | None)] = NULL
+    stop: str | Stops | None = None
+    stop_token_ids: Annotated[Raw, later(list[int] | None)] = NULL
     ignore_eos: bool | None = None
-    response_format: _ResponseFormat | None = None
     echo: bool | None = None
     logprobs: bool | Number | None = None
     top_logprobs: Number | None = None
     return_tokens_as_token_ids: bool | None = None
-    tools: Raw = NULL
-    tool_choice: Raw = NULL
-    parallel_tool_calls: bool | None = None
+
+    @property
+    def is_scored(self) -> bool:
+        return self._alternatives() is not None
 
     def request(self, request_id: str, prompts: list[Prompt], default_max_tokens: int | None) -> Request:
-        self.refuse_unsupported()
         n = whole("n", self.n, 1, limits.CHOICES) or 1
         if len(prompts) * n > limits.SEQUENCES:
             raise too_many_choices()
         return Request(request_id, self.model, prompts, self._sampling(default_max_tokens), n)
 
     def _sampling(self, default_max_tokens: int | None) -> Sampling:
-        seed = whole("seed", self.seed, -(2**63), 2**64 - 1)
-        top_k = whole("top_k", self.top_k, -1)
+        wanted = self.wanted_format()
         shortest = 0 if self.echo else 1  # a prompt may be scored without a reply
-        lengths = [whole(name, getattr(self, name), shortest) for name in ("max_completion_tokens", "max_tokens")]
+        lengths = [length_from(name, getattr(self, name), shortest) for name in ("max_completion_tokens", "max_tokens")]
         length = next((length for length in lengths if length is not None), default_max_tokens)
         logprobs = self._alternatives()
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         stop_ids = _token_table("stop_token_ids", self.stop_token_ids, list[Number]) or []
         biases = _token_table("logit_bias", self.logit_bias, dict[str, Bias]) or {}
         return Sampling(
-            seed=secrets.randbits(64) if seed is None else seed % 2**64,
-            max_tokens=length and min(length, LARGEST_INTEGER),
+            seed=seed_from("seed", self.seed),
+            max_tokens=length,
             temperature=self.temperature,
             top_p=self.top_p,
-            top_k=top_k and min(max(top_k, 0), LARGEST_INTEGER),
+            top_k=top_k_from("top_k", self.top_k),
             min_p=self.min_p,
             repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty or 0.0,
             frequency_penalty=self.frequency_penalty or 0.0,
             logit_bias={_token_id(key): bias for key, bias in biases.items()},
-            stop=tuple(stop for stop in stops if stop),
+            stop=stops_from(self.stop),
             stop_token_ids=tuple(whole("stop_token_ids", id, 0, LARGEST_INTEGER) for id in stop_ids),
             ignore_eos=bool(self.ignore_eos),
-            json_format=self.response_format.translate() if self.response_format else None,
+            json_format=wanted if isinstance(wanted, JsonFormat) else None,
+            pattern=wanted if isinstance(wanted, Pattern) else None,
             logprobs=logprobs,
             logprob_ids=logprobs is not None and bool(self.return_tokens_as_token_ids),
             echo=bool(self.echo),
@@ -111,26 +99,10 @@ class Options(Unsupported, kw_only=True):
 
     def _alternatives(self) -> int | None:
         """Chat asks with `true` and `top_logprobs`, text with a number. 0 is not false: it scores the chosen token."""
-        top = whole("top_logprobs", self.top_logprobs, 0, limits.TOP_LOGPROBS)
-        if self.logprobs is None or self.logprobs is False:
-            if top:
-                raise RequestError.invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
-            return None
-        count = 0 if self.logprobs is True else whole("logprobs", self.logprobs, 0, limits.TOP_LOGPROBS)
-        return count if top is None else top
-
-
-@overload
-def whole(name: str, value: Number, lowest: int, highest: int | None = None) -> int: ...
-@overload
-def whole(name: str, value: None, lowest: int, highest: int | None = None) -> None: ...
-def whole(name: str, value: Number | None, lowest: int, highest: int | None = None) -> int | None:
-    if value is None:
-        return None
-    if value % 1 or value < lowest or (highest is not None and value > highest):
-        bounds = f"of at least {lowest}" if highest is None else f"from {lowest} to {highest}"
-        raise RequestError.invalid(name, f"`{name}` must be a whole number {bounds}, not {str(value)[:40]}.")
-    return int(value)
+        if self.logprobs is None or isinstance(self.logprobs, bool):
+            return alternatives_from(self.logprobs, self.top_logprobs)
+        count = whole("logprobs", self.logprobs, 0, limits.TOP_LOGPROBS)
+        return alternatives_from(True, count if self.top_logprobs is None else self.top_logprobs)
 
 
 def _token_table(name: str, raw: Raw, shape: Any) -> Any:

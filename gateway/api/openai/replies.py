@@ -3,18 +3,17 @@
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
 from common.errors import Problem
 from common.generation import Finish, ToolCallDelta
+from common.logprobs import TextLogprobs, chat_logprobs
 from common.web import error_body
-from gateway.api.openai.logprobs import TextLogprobs, chat_logprobs
+from gateway.api.fields import Json
 from gateway.generation_job import GenerationJob, Update
 from gateway.job import Job
-
-Json = dict[str, Any]
 
 _DONE = b"data: [DONE]\n\n"
 
@@ -34,7 +33,6 @@ def _choice(index: int, content: Json, finish: Finish | None = None, logprobs: J
 
 class OpenAIDialect(ABC):
     stream_type = "text/event-stream; charset=utf-8"
-    keep_alive = b": keep-alive\n\n"
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
@@ -54,10 +52,13 @@ class OpenAIDialect(ABC):
     def _chunk_choices(self, update: Update) -> list[Json]:
         """One chunk is sent for each."""
 
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
     def whole(self) -> Json:
         return self._envelope | {
             "object": self.whole_object,
-            "choices": list(map(self._whole_choice, self._job.read())),
+            "choices": list(map(self._whole_choice, self._whole_updates())),
             "usage": self._usage(),
             "muster": provenance(self._job),
         }
@@ -74,6 +75,9 @@ class OpenAIDialect(ABC):
 
     def error_event(self, problem: Problem) -> bytes:
         return _event(error_body(problem))
+
+    def _whole_updates(self) -> list[Update]:
+        return self._job.read()
 
     def _usage(self) -> Json:
         usage = self._job.usage()
@@ -151,3 +155,26 @@ class CompletionDialect(OpenAIDialect):
 
     def _chunk_choices(self, update: Update) -> list[Json]:
         return [self._whole_choice(update)]
+
+
+class BestOfDialect(CompletionDialect):
+    """Of each prompt's choices, the `n` with the highest mean log probability."""
+
+    def __init__(self, job: GenerationJob, n: int, *, is_scored: bool) -> None:
+        super().__init__(job, include_usage=False)
+        self._n = n
+        self._is_scored = is_scored
+
+    def _whole_updates(self) -> list[Update]:
+        updates, drawn = self._job.read(), self._job.request.n
+        ranked = (
+            sorted(updates[at : at + drawn], key=_mean_logprob, reverse=True) for at in range(0, len(updates), drawn)
+        )
+        best = (update for candidates in ranked for update in candidates[: self._n])
+        return [update._replace(choice=index) for index, update in enumerate(best)]
+
+
+def _mean_logprob(update: Update) -> float:
+    tokens = update.finish.completion_tokens if update.finish else 0
+    own = update.logprobs[max(0, len(update.logprobs) - tokens) :]  # an echo's come before them
+    return sum(scored.logprob or 0 for scored in own) / max(1, len(own))

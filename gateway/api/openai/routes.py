@@ -1,74 +1,80 @@
-import asyncio
+from typing import TypeVar
 
 from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
 
-from common.generation import Request as Generation
 from common.web import json_response
-from gateway.admission import unknown_model
-from gateway.api.body import parse_body
-from gateway.api.images import ImageLink, ImageSource
+from gateway.api.anthropic.models import describe_for_anthropic, list_for_anthropic
+from gateway.api.errors import speaks_anthropic
+from gateway.api.fields import Json, required
+from gateway.api.intake import Call, Intake
 from gateway.api.openai.encoding import EmbeddingBody, RerankBody
-from gateway.api.openai.replies import ChatDialect, CompletionDialect, Json, OpenAIDialect
+from gateway.api.openai.options import Options
+from gateway.api.openai.replies import BestOfDialect, ChatDialect, CompletionDialect
 from gateway.api.openai.requests import ChatBody, CompletionBody
-from gateway.api.reply import StreamedReply, WholeReply
-from gateway.dispatcher import Dispatcher
+from gateway.api.openai.tokenizing import DetokenizeBody, TokenizeBody, text_reply, tokens_reply
 from gateway.fleet import Model
-from gateway.generation_job import GenerationJob
-from gateway.job import EncodingJob
-from gateway.prefixes import Footprint, footprint_of
+
+Shape = TypeVar("Shape", TokenizeBody, DetokenizeBody)
 
 
-def openai_routes(dispatcher: Dispatcher, images: ImageSource) -> APIRouter:
-    router = APIRouter(prefix="/v1")
+def openai_routes(intake: Intake) -> APIRouter:
+    router, models = APIRouter(), intake.fleet.models
 
-    async def generate(http: Request, shape: type[ChatBody | CompletionBody], kind: type[OpenAIDialect]) -> Response:
-        links: list[ImageLink] = []
+    def with_model(call: Call[Shape]) -> Call[Shape]:
+        lone = next(iter(models)) if len(models) == 1 else None
+        return call._replace(work=replace(call.work, model=required("model", call.work.model or lone)))
 
-        def translate(body: ChatBody | CompletionBody) -> tuple[ChatBody | CompletionBody, Generation, Footprint]:
-            return body, (request := body.translate(http.state.request_id, links)), footprint_of(request)
-
-        (body, request, footprint), size = await parse_body(http, shape, translate)
-        if links:
-            request, image_bytes = await images.attach(request, links)
-            size, footprint = max(size, image_bytes), await asyncio.to_thread(footprint_of, request)
-        job = GenerationJob(request, size, footprint)
-        dialect = kind(job, include_usage=bool(body.stream_options and body.stream_options.include_usage))
-        return StreamedReply(dispatcher, job, dialect) if body.stream else WholeReply(dispatcher, job, dialect.whole)
-
-    async def encode(http: Request, shape: type[EmbeddingBody | RerankBody]) -> Response:
-        (body, request), size = await parse_body(
-            http, shape, lambda body: (body, body.translate(http.state.request_id))
-        )
-        job = EncodingJob(request, size, footprint_of(request))
-        return WholeReply(dispatcher, job, lambda: body.reply(job))
-
-    @router.post("/chat/completions")
+    @router.post("/v1/chat/completions")
     async def chat_completions(http: Request) -> Response:
-        return await generate(http, ChatBody, ChatDialect)
+        call = await intake.read(http, ChatBody)
+        dialect = ChatDialect(job := call.generation(), include_usage=_includes_usage(call.body))
+        return intake.generate(call, job, dialect, streams=bool(call.body.stream))
 
-    @router.post("/completions")
+    @router.post("/v1/completions")
     async def completions(http: Request) -> Response:
-        return await generate(http, CompletionBody, CompletionDialect)
+        call = await intake.read(http, CompletionBody)
+        body, job = call.body, call.generation()
+        if body.picks_best:
+            return intake.generate(
+                call, job, BestOfDialect(job, int(body.n or 1), is_scored=body.is_scored), streams=False
+            )
+        dialect = CompletionDialect(job, include_usage=_includes_usage(body))
+        return intake.generate(call, job, dialect, streams=bool(body.stream))
 
-    @router.post("/embeddings")
+    @router.post("/v1/embeddings")
     async def embeddings(http: Request) -> Response:
-        return await encode(http, EmbeddingBody)
+        return intake.answer(call := await intake.read(http, EmbeddingBody), call.body.reply)
 
-    @router.post("/rerank")
+    @router.post("/v1/rerank")
     async def rerank(http: Request) -> Response:
-        return await encode(http, RerankBody)
+        return intake.answer(call := await intake.read(http, RerankBody), call.body.reply)
 
-    @router.get("/models")
-    async def list_models() -> Response:
-        return json_response({"object": "list", "data": list(map(_describe, dispatcher.fleet.models.values()))})
+    @router.post("/tokenize")
+    async def tokenize(http: Request) -> Response:
+        return intake.answer(with_model(await intake.read(http, TokenizeBody)), tokens_reply)
 
-    @router.get("/models/{name:path}")
-    async def retrieve_model(name: str) -> Response:
-        if name not in dispatcher.fleet.models:
-            raise unknown_model(dispatcher.fleet, name)
-        return json_response(_describe(dispatcher.fleet.models[name]))
+    @router.post("/detokenize")
+    async def detokenize(http: Request) -> Response:
+        return intake.answer(with_model(await intake.read(http, DetokenizeBody)), text_reply)
+
+    @router.get("/v1/models")
+    async def list_models(http: Request) -> Response:
+        if speaks_anthropic(http.scope):
+            return json_response(list_for_anthropic(list(models.values())))
+        return json_response({"object": "list", "data": list(map(_describe, models.values()))})
+
+    @router.get("/v1/models/{name:path}")
+    async def retrieve_model(http: Request, name: str) -> Response:
+        return json_response(
+            (describe_for_anthropic if speaks_anthropic(http.scope) else _describe)(intake.model(name))
+        )
 
     return router
+
+
+def _includes_usage(body: Options) -> bool:
+    return bool(body.stream_options and body.stream_options.include_usage)
 
 
 def _describe(model: Model) -> Json:

@@ -1,19 +1,18 @@
 """The tools that a chat offers. Their schemas stay JSON, so that megabytes of them cost little."""
 
-from typing import Any, Literal
+from typing import Annotated, Literal
 
 from msgspec import Raw, Struct
 
-from common import limits
-from common.errors import RequestError, excerpt
 from common.generation import Tool, Tools
-from gateway.api.json_input import NULL, decode, json_object
+from common.serving.json_input import NULL, decode, json_object
+from gateway.api.fields import RawObject, ToolName, later, required, tools_from
 
 
 class _Function(Struct, gc=False):
-    name: str
+    name: ToolName
     description: str | None = None
-    parameters: Raw = NULL
+    parameters: RawObject = NULL
     strict: bool | None = None
 
 
@@ -22,19 +21,34 @@ class _Tool(Struct, gc=False):
     type: Literal["function"] | None = None
 
 
-def read_tools(tools: Raw, tool_choice: Raw, parallel: bool | None) -> Tools | None:
+class _Allowed(Struct):
+    tools: list[_Tool]
+    mode: Literal["auto", "required"] = "auto"
+
+
+class _Choice(Struct):
+    type: Literal["function", "allowed_tools"] | None = None
+    function: _Function | None = None
+    allowed_tools: _Allowed | None = None
+
+
+_AnyChoice = Literal["auto", "none", "required"] | _Choice | None
+
+RawTools = Annotated[Raw, later(list[_Tool] | None)]
+RawToolChoice = Annotated[Raw, later(_AnyChoice)]
+
+
+def read_tools(tools: Raw, tool_choice: Raw = NULL, parallel: bool | None = None) -> Tools | None:
     given = decode(tools, list[_Tool] | None, "tools") or []
-    if len(given) > limits.TOOLS:
-        raise RequestError.invalid("tools", f"`tools` holds more than {limits.TOOLS}. Offer fewer.")
-    offered = tuple(_translate(tool.function, index) for index, tool in enumerate(given))
-    choice: Any = decode(tool_choice, Literal["auto", "none", "required"] | _Tool | None, "tool_choice") or "auto"
-    if isinstance(choice, _Tool):
-        if (name := choice.function.name) not in (tool.name for tool in offered):
-            raise RequestError.invalid("tool_choice", f"`tool_choice` names {excerpt(name)}, which is not in `tools`.")
-        return Tools(offered, "required", name, parallel)
-    if choice == "required" and not offered:
-        raise RequestError.invalid("tool_choice", "`tool_choice` requires a call, and `tools` offers none.")
-    return Tools(offered, choice, None, parallel) if offered else None
+    offered = [_translate(tool.function, index) for index, tool in enumerate(given)]
+    choice = decode(tool_choice, _AnyChoice, "tool_choice") or "auto"
+    if not isinstance(choice, _Choice):
+        return tools_from(offered, choice, None, parallel)
+    if choice.type != "allowed_tools":
+        return tools_from(offered, "required", required("tool_choice.function", choice.function).name, parallel)
+    allowed = required("tool_choice.allowed_tools", choice.allowed_tools)
+    names = {tool.function.name for tool in allowed.tools}
+    return tools_from([tool for tool in offered if tool.name in names], allowed.mode, None, parallel)
 
 
 def _translate(function: _Function, index: int) -> Tool:

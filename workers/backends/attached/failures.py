@@ -5,10 +5,9 @@ from typing import Any
 
 import msgspec
 
-from common.errors import Problem
+from common.errors import TOO_LONG, Problem
 
 WRONG_KEY = "upstream_key"
-TOO_LONG = "context_length_exceeded"
 
 _OVERFLOW = re.compile(r"context.(length|size|window)|max(imum)?.(allowed|model).len", re.IGNORECASE)
 _LONGEST_MESSAGE = 1000

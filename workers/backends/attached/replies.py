@@ -84,6 +84,8 @@ class _Choice(Struct):
     text: str | None = None
     logprobs: _Logprobs | None = None
     finish_reason: str | None = None
+    stop_reason: str | int | None = None  # at vLLM
+    matched_stop: str | int | None = None  # at SGLang
 
 
 class _Chunk(Struct):
@@ -98,6 +100,7 @@ class ChunkReader:
     def __init__(self, logprobs: int | None) -> None:
         self._logprobs = logprobs
         self._reason: str | None = None
+        self._stop: str | int | None = None
         self._usage = _Usage()
         self._pieces = 0
         self._calls: set[int] = set()
@@ -109,6 +112,7 @@ class ChunkReader:
         self._usage = chunk.usage or self._usage
         choice = chunk.choices[0] if chunk.choices else _Choice()
         self._reason, more = choice.finish_reason or self._reason, choice.delta or _Delta()
+        self._stop = choice.stop_reason or choice.matched_stop or self._stop
         delta = Delta(
             choice.text or more.content or more.refusal or "",
             logprobs=choice.logprobs.scored(self._logprobs) if choice.logprobs and self._logprobs is not None else (),
@@ -128,7 +132,8 @@ class ChunkReader:
         usage = self._usage
         cached = usage.prompt_tokens_details and usage.prompt_tokens_details.cached_tokens
         tokens = self._pieces if usage.completion_tokens is None else usage.completion_tokens
-        return Delta("", finish=Finish(cast(FinishReason, self._reason), usage.prompt_tokens or 0, tokens, cached or 0))
+        reason, stop = cast(FinishReason, self._reason), self._stop if isinstance(self._stop, str) else None
+        return Delta("", finish=Finish(reason, usage.prompt_tokens or 0, tokens, cached or 0, stop))
 
     def _call(self, call: _Call) -> ToolCallDelta:
         is_new, function = call.index not in self._calls, call.function

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from common.encoding import EmbeddingRequest, RerankRequest, Truncation
 from common.errors import RequestError
 from common.features import options_asked
-from common.generation import Chat, Choice, Image, JsonFormat, Message, Text, Tokens, Tools
+from common.generation import Chat, Choice, Image, JsonFormat, Message, Pattern, Text, Tokens, Tools
 from workers.backends.attached.servers import Server
 from workers.images import media_type, open_images
 
@@ -37,6 +37,7 @@ def completion_body(choice: Choice, model: str, server: Server, messages: Raw | 
         "top_p": None if sampling.top_p is None else max(sampling.top_p, 1e-9),  # some refuse 0
         "stop": sampling.stop or None,
         "response_format": sampling.json_format and _response_format(sampling.json_format, server),
+        "structured_outputs": sampling.pattern and _structured_outputs(sampling.pattern),
         "return_tokens_as_token_ids": sampling.logprob_ids or None,
         "echo": sampling.echo or None,
         **{name: getattr(sampling, name) for name in options_asked(sampling)},
@@ -47,13 +48,14 @@ def completion_body(choice: Choice, model: str, server: Server, messages: Raw | 
     if body.get("top_k") == 0:
         body["top_k"] = server.no_top_k
     if isinstance(prompt, Chat):
-        body["messages"] = messages
+        body |= {"messages": messages} | _template_fields(prompt, server)
         body |= _tools(prompt.tools, server) if prompt.tools else {}
         if sampling.logprobs is not None:
             body |= {"logprobs": True, "top_logprobs": max(sampling.logprobs, 1)}
     elif sampling.json_format and server.formats_only_chats:
         raise RequestError.unsupported("response_format", "`response_format` in a text completion")
     else:
+        body["suffix"] = prompt.suffix or None if isinstance(prompt, Text) else None
         # llama.cpp reads 0 as none at all. What was not asked for is cut off again.
         body |= {"prompt": _plain(prompt), "logprobs": None if sampling.logprobs is None else max(sampling.logprobs, 1)}
     return _present(body)
@@ -88,6 +90,20 @@ def _truncation(truncation: Truncation | None) -> Json:
         "truncate_prompt_tokens": truncation.tokens or -1,
         "truncation_side": "left" if truncation.keeps_end else None,
     }
+
+
+def _structured_outputs(pattern: Pattern) -> Json:
+    return {"choice": pattern.choices} if pattern.regex is None else {"regex": pattern.regex}
+
+
+def _template_fields(chat: Chat, server: Server) -> Json:
+    fields: Json = {"reasoning_effort": None if chat.effort == "auto" else chat.effort}
+    if "template_options" in server.features or chat.template_options:
+        thinking = {"enable_thinking": chat.effort != "none"} if chat.effort else {}
+        fields["chat_template_kwargs"] = thinking | json.decode(chat.template_options or "{}") or None
+    if chat.ending != "reply":
+        fields |= {"add_generation_prompt": False, "continue_final_message": chat.ending == "continuation"}
+    return fields
 
 
 def _message(message: Message) -> Json:

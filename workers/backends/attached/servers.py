@@ -14,9 +14,9 @@ _PENALTIES = {"presence_penalty", "frequency_penalty"}
 _STEERING = {"grammars", "tool_choice", "logit_bias"}
 _BASIC = PLAIN_TEXT | {"tools", "images"}
 _OPENAI = _BASIC | _PENALTIES | _STEERING | {"logprobs", "embeddings", "dimensions", "token_ids"}
-_VLLM = _OPENAI | SAMPLING_OPTIONS | {"logprob_ids", "echo", "rerank", "truncation"}
-_SGLANG = _OPENAI | SAMPLING_OPTIONS | {"rerank"}
-_LLAMA_CPP = (_OPENAI | SAMPLING_OPTIONS | {"rerank"}) - {"stop_token_ids", "dimensions"}
+_SGLANG = _OPENAI | SAMPLING_OPTIONS | {"rerank", "template_options", "continuation"}
+_VLLM = _SGLANG | {"logprob_ids", "echo", "truncation", "patterns"}
+_LLAMA_CPP = _SGLANG - {"stop_token_ids", "dimensions"}
 # It would put a text prompt into the chat template.
 _OLLAMA = _OPENAI - {"completions", "logit_bias", "token_ids", "tool_choice"}
 
@@ -56,6 +56,8 @@ async def identify(upstream: Upstream, models: list[ListedModel]) -> Server:
     match models[0].owned_by:
         case "vllm":
             return Server("vLLM", _VLLM)
+        case "muster":
+            return Server("Muster", _VLLM | {"suffix"})
         case "sglang":
             return Server("SGLang", _SGLANG, no_top_k=-1)
         case "llamacpp":

@@ -1,4 +1,4 @@
-"""Talking to a server of OpenAI's API over HTTP."""
+"""Talking to an attached server over HTTP."""
 
 import ssl
 from collections.abc import AsyncIterator
@@ -9,6 +9,7 @@ import httpx
 import msgspec
 
 from common.errors import Problem, RequestError, first_line
+from common.lines import Lines
 from workers.backends.attached.failures import problem_of
 
 Shape = TypeVar("Shape")
@@ -21,8 +22,9 @@ class UpstreamLostError(Exception):
 
 
 class Upstream:
-    def __init__(self, url: str, key: str | None, tls: ssl.SSLContext) -> None:
-        """`url` is the one under which the server has its /v1."""
+    def __init__(self, url: str, key: str | None, tls: ssl.SSLContext, server_name: str | None = None) -> None:
+        """`server_name` is the one in its certificate, if `url` has only its address. No redirect is followed."""
+        self._extensions = {"sni_hostname": server_name} if server_name else {}
         self.url = url
         self.heard = 0  # grows with every sign of life
         self._http = httpx.AsyncClient(
@@ -47,13 +49,19 @@ class Upstream:
         async with self._open(path, body) as response:
             if "json" in response.headers.get("content-type", ""):
                 raise unreadable("it was asked to stream, and did not")
-            yield self._events(response)
+            yield _events(self._lines(response, b"\n"))
+
+    @asynccontextmanager
+    async def lines(self, path: str, body: object, separator: bytes) -> AsyncIterator[AsyncIterator[bytes]]:
+        async with self._open(path, body) as response:
+            yield self._lines(response, separator)
 
     @asynccontextmanager
     async def _open(self, path: str, body: object) -> AsyncIterator[httpx.Response]:
         post: dict[str, Any] = {"content": msgspec.json.encode(body), "headers": {"content-type": "application/json"}}
+        method, content = ("GET", {}) if body is None else ("POST", post)
         try:
-            async with self._http.stream("POST", path, **post) if body else self._http.stream("GET", path) as response:
+            async with self._http.stream(method, path, extensions=self._extensions, **content) as response:
                 if response.status_code != 200:
                     raise RequestError(problem_of(response.status_code, await response.aread()))
                 yield response
@@ -61,18 +69,21 @@ class Upstream:
         except httpx.HTTPError as error:
             raise UpstreamLostError(first_line(error)) from None
 
-    async def _events(self, response: httpx.Response) -> AsyncIterator[bytes]:
-        # Not httpx's own lines, which also end at the likes of U+2028 inside a reply's text.
-        pending = b""
+    async def _lines(self, response: httpx.Response, separator: bytes) -> AsyncIterator[bytes]:
+        lines = Lines(separator)
         async for piece in response.aiter_bytes():
             self.heard += 1
-            *lines, pending = (pending + piece).split(b"\n")
-            for line in lines:
-                field, _, data = line.partition(b":")
-                if field == b"data" and data.strip():
-                    yield data.strip()
-                elif field == b"error":  # llama.cpp's older way
-                    raise RequestError(problem_of(None, data))
+            for line in lines.completed_by(piece):
+                yield line
+
+
+async def _events(lines: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    async for line in lines:
+        field, _, data = line.partition(b":")
+        if field == b"data" and data.strip():
+            yield data.strip()
+        elif field == b"error":  # llama.cpp's older way
+            raise RequestError(problem_of(None, data))
 
 
 def decode(json: bytes, shape: type[Shape]) -> Shape:
@@ -83,5 +94,5 @@ def decode(json: bytes, shape: type[Shape]) -> Shape:
 
 
 def unreadable(cause: str) -> RequestError:
-    message = f"The attached server's answer is not as OpenAI's API has it: {cause}. Check --upstream."
+    message = f"The attached server's answer is not as its API has it: {cause}. Check --upstream."
     return RequestError(Problem(502, "upstream_error", message))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from tokenizers import Encoding
 
 from common.encoding import Truncation
-from common.errors import Problem, RequestError
+from common.errors import TOO_LONG, Problem, RequestError
 from common.generation import Text, Tokens
 from workers.backends.encoder.recipe import Recipe
 
@@ -104,7 +104,7 @@ class InputTokenizer:
             "Shorten it, or have it cut with `truncate_prompt_tokens: -1`."
         )
         # Unlike a prompt, it needs no room for a reply.
-        return RequestError(Problem(400, "context_length_exceeded", message, param, tokens - 1))
+        return RequestError(Problem(400, TOO_LONG, message, param, tokens - 1))
 
 
 def _cut_longest_first(parts: tuple[Encoding, ...], room: int, side: str) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import Problem, RequestError, SetupError
 from common.status import Activity, Capabilities
+from common.tokenizing import Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers import machine
 from workers.backends.encoder.batcher import Batcher
 from workers.backends.encoder.inputs import Input, InputTokenizer
@@ -21,6 +22,7 @@ from workers.models.sizes import stated_sizes
 from workers.settings import WorkerSettings
 from workers.sources import tokenizer_folder
 from workers.speeds import Speeds
+from workers.text import queries
 
 _BATCH_TOKENS = {"cpu": 2048, "mps": 8192, "cuda": 16_384}
 _TRIAL_TOKENS = 128
@@ -66,6 +68,14 @@ class EncoderWorker(BaseModelWorker):
         rows, tokens = await self._run(makers)
         return Scores(rows[:, 0].tolist(), tokens)
 
+    async def tokenize(self, request: TokenizeRequest) -> Tokenized:
+        encode = partial(queries.ids_beyond_context, adds_special_tokens=request.adds_special_tokens)
+        ids = await asyncio.to_thread(encode, self._plain, request.prompt, self._context_length)
+        return await asyncio.to_thread(queries.tokenized, self._plain, request, ids)
+
+    async def detokenize(self, request: DetokenizeRequest) -> Detokenized:
+        return await asyncio.to_thread(queries.detokenized, self._plain, request, self._vocab_size)
+
     async def _run(self, makers: list[Any]) -> tuple[Floats, int]:
         inputs: list[Input] = []
         for start in range(0, len(makers), _INPUTS_AT_ONCE):
@@ -93,7 +103,7 @@ class EncoderWorker(BaseModelWorker):
 
         from workers.backends.encoder.model import Encoder
         from workers.backends.transformers.checkpoints import best_device, read_config
-        from workers.text.tokenizer import read_tokenizer
+        from workers.text.tokenizer import ModelTokenizer, read_tokenizer
 
         config = read_config(checkpoint, trust_remote_code=settings.trust_remote_code)
         tokenizer = read_tokenizer(tokenizer_folder(settings, checkpoint), settings.trust_remote_code)
@@ -109,11 +119,12 @@ class EncoderWorker(BaseModelWorker):
         if (context_length := settings.context_length or min(trained, longest)) > longest:
             raise SetupError(f"--context-length {context_length} is more than the model's {longest}. Use less.")
         self._tokenizer = InputTokenizer(tokenizer, recipe, vocab_size, context_length)
+        self._plain, self._vocab_size, self._context_length = ModelTokenizer(tokenizer), vocab_size, context_length
         self._timed([Input([0] * (trial := min(_TRIAL_TOKENS, context_length)), [0] * trial)])
         features = {"embeddings", "token_ids", "dimensions"} if recipe.pooling else {"rerank"}
         return Capabilities(
             context_length=context_length,
-            features=frozenset({*features, "truncation"}),
+            features=frozenset({*features, "truncation", "tokenize"}),
             precision=self._encoder.precision,
         )
 

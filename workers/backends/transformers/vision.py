@@ -69,13 +69,13 @@ class Vision:
     def _apply_template(self, chat: Chat, images: list[Any], options: dict[str, bool]) -> dict[str, Any]:
         template = self.tokenizer.template
         assert template, "`encode` has refused a chat without one"
-        conversation = template.defused(template.conversation(chat.messages))
+        conversation, variables = map(template.control_tokens.defused, template.conversation(chat))
         slots = [part for entry in conversation for part in entry["content"] if part["type"] == "image"]
         for slot, image in zip(slots, images, strict=True):
             slot["image"] = image
         how = {"tokenize": True, "return_dict": True, "return_tensors": "pt", "processor_kwargs": dict(options)}
         try:
-            return dict(self._processor.apply_chat_template(conversation, add_generation_prompt=True, **how))
+            return dict(self._processor.apply_chat_template(conversation, **variables, **how))
         except Exception as error:  # a shape that it cannot scale, or an image where the template shows none
             message = f"The model cannot take the images in `messages`: {first_line(error)[:300]}"
             raise RequestError.invalid("messages", message, "invalid_image") from None

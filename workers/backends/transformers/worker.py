@@ -2,11 +2,10 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from common.errors import SetupError, first_line
-from common.generation import Chat, Message, Prompt
+from common.generation import Chat, Prompt
 from workers.engine.runner import Runner
 from workers.engine.sequence import Media
 from workers.engine_worker import EngineWorker, ModelSizes
@@ -31,7 +30,7 @@ class TransformersWorker(EngineWorker):
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         super().__init__(settings, checkpoint)
         self._eye = ThreadPoolExecutor(1, "vision")  # one chat at a time bounds the pixels in memory
-        self._process = lru_cache(maxsize=1)(self._process_anew)  # checked once, then needed by each choice
+        self._last: tuple[Chat, tuple[list[int], Media]] | None = None  # checked once, then needed by each choice
         self._seen: dict[bytes, dict[str, Any]] = {}  # the vision encoder's results, for a chat's next turn
 
     def inspect(self) -> ModelSizes:
@@ -67,25 +66,24 @@ class TransformersWorker(EngineWorker):
         self._precision = precision_of(self._module)
         return runner
 
-    async def resolve(self, prompt: Prompt) -> Prompt:
-        if not isinstance(prompt, Chat) or not prompt.images:
-            return await super().resolve(prompt)
-        await asyncio.wrap_future(self._eye.submit(self._process, tuple(prompt.messages)))
-        return prompt  # ids would not do: the next worker needs the images
+    async def ids_with_images(self, chat: Chat) -> list[int]:
+        return (await asyncio.wrap_future(self._eye.submit(self._process, chat)))[0]
 
     async def model_input(self, resolved: Prompt) -> tuple[list[int], Media | None]:
         if not isinstance(resolved, Chat):
             return await super().model_input(resolved)
-        return await asyncio.wrap_future(self._eye.submit(self._look, tuple(resolved.messages)))
+        return await asyncio.wrap_future(self._eye.submit(self._look, resolved))
 
-    def _process_anew(self, messages: tuple[Message, ...]) -> tuple[list[int], Media]:
-        return self._vision.process(Chat(list(messages)), self._context_length)
+    def _process(self, chat: Chat) -> tuple[list[int], Media]:
+        if self._last is None or self._last[0] != chat:
+            self._last = chat, self._vision.process(chat, self._context_length)
+        return self._last[1]
 
-    def _look(self, messages: tuple[Message, ...]) -> tuple[list[int], Media]:
+    def _look(self, chat: Chat) -> tuple[list[int], Media]:
         """A CPU takes many seconds over an image, so it does that here, where no stream waits for it."""
         from workers.backends.transformers.vision import encode_pixels
 
-        ids, media = self._process(messages)
+        ids, media = self._process(chat)
         if self._module.device.type != "cpu":
             return ids, media
         pixels = self._seen.pop(media.key, None) or encode_pixels(self._module, media.inputs.pixels)

@@ -11,12 +11,15 @@ _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
 def chat_logprobs(tokens: list[Scored]) -> dict[str, Any]:
+    return {"content": logprob_entries(tokens), "refusal": None}
+
+
+def logprob_entries(tokens: list[Scored]) -> list[Raw]:
     # Encoded a token at a time: one call for a long reply would hold the interpreter lock for all of it.
-    content = [
+    return [
         Raw(json.encode(_entry(scored.token, scored.logprob) | {"top_logprobs": [_entry(*top) for top in scored.top]}))
         for scored in tokens
     ]
-    return {"content": content, "refusal": None}
 
 
 class TextLogprobs:

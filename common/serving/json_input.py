@@ -46,6 +46,15 @@ def json_object(raw: msgspec.Raw, field: str) -> str | None:
         raise RequestError.invalid(field, f"`{field}` is not valid UTF-8.", "invalid_json") from None
 
 
+def one_line(json: str | msgspec.Raw) -> msgspec.Raw | None:
+    """An object or a list as it can stand in an event; None if it is not valid."""
+    try:
+        text = json if isinstance(json, str) else bytes(json).decode()
+        return msgspec.Raw(msgspec.json.format(text, indent=-1))
+    except (ValueError, RecursionError):
+        return None
+
+
 def too_deep() -> RequestError:
     message = f"The body is nested more than {limits.JSON_DEPTH} levels deep. Flatten it."
     return RequestError.invalid(None, message, "json_too_deep")

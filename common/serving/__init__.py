@@ -1,0 +1,1 @@
+"""Serving HTTP within bounds: the socket, the server, and reading a JSON body."""

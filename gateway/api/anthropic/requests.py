@@ -1,0 +1,137 @@
+"""The bodies of /v1/messages and of its token count."""
+
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from common.errors import RequestError
+from common.generation import Chat, JsonFormat, Request, Sampling, Tool, Tools
+from common.serving.json_input import NULL, decode, json_object
+from common.tokenizing import CountRequest
+from gateway.api import fields
+from gateway.api.anthropic.messages import AnthropicMessage, Content, add_system
+from gateway.api.body import Body, refusing
+from gateway.api.fields import Effort, Number, RawObject, Share, Stops, Temperature, ToolName, later, required
+from gateway.api.transcript import Transcript
+
+if TYPE_CHECKING:
+    _Base = Body
+else:
+    _Base = refusing({"compaction": [], "container": [], "mcp_servers": [[]], "thread": []})
+
+
+class _Tool(Struct, gc=False):
+    type: str | None = None
+    name: ToolName | None = None
+    description: str | None = None
+    input_schema: RawObject = NULL
+    strict: bool | None = None
+
+
+class _ToolChoice(Struct):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool | None = None
+
+
+class _Thinking(Struct):
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    display: str | None = None
+
+
+class _Format(Struct):
+    type: Literal["json_schema"]
+    schema: RawObject
+
+
+class _OutputConfig(Struct):
+    effort: Effort | None = None
+    format: _Format | None = None
+
+
+class _Edit(Struct, gc=False):
+    type: str
+
+
+class _ContextManagement(Struct):
+    edits: list[_Edit] | None = None
+
+
+class CountBody(_Base, kw_only=True):
+    model: str
+    messages: Annotated[list[AnthropicMessage], Meta(min_length=1)]
+    system: Content | None = None
+    tools: Annotated[Raw, later(list[_Tool] | None)] = NULL
+    tool_choice: _ToolChoice | None = None
+    thinking: _Thinking | None = None
+    output_config: _OutputConfig | None = None
+    context_management: _ContextManagement | None = None
+
+    def own_names(self) -> dict[str, str]:
+        return {"response_format": "output_config.format", "continue_final_message": "messages"}
+
+    def translate(self, request_id: str, transcript: Transcript) -> CountRequest | Request:
+        return CountRequest(request_id, self.model, self._chat(transcript))
+
+    def _chat(self, transcript: Transcript) -> Chat:
+        for edit in (self.context_management and self.context_management.edits) or ():
+            if not edit.type.startswith("clear_thinking"):  # which is the chat template's business
+                raise RequestError.unsupported("context_management", "edits of the history in `context_management`")
+        add_system(self.system or [], transcript, "system")
+        last_user = max((index for index, message in enumerate(self.messages) if message.role == "user"), default=0)
+        for index, message in enumerate(self.messages):
+            if message.clear_at != "next_user_message" or index >= last_user:
+                message.add_to(transcript, f"messages[{index}].content")
+        messages = transcript.messages()
+        is_prefilled = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        if is_prefilled and not messages[-1].content and len(messages) > 1:
+            messages, is_prefilled = messages[:-1], False
+        return Chat(messages, self._tools(transcript), "continuation" if is_prefilled else "reply", self._effort())
+
+    def _effort(self) -> str:
+        if self.thinking is None or self.thinking.type not in ("enabled", "adaptive"):
+            return "none"
+        return (self.output_config and self.output_config.effort) or "auto"
+
+    def _tools(self, transcript: Transcript) -> Tools | None:
+        offered = []
+        for index, tool in enumerate(decode(self.tools, list[_Tool] | None, "tools") or ()):
+            if tool.type in (None, "custom"):
+                schema = json_object(tool.input_schema, f"tools[{index}].input_schema")
+                offered.append(Tool(required(f"tools[{index}].name", tool.name), tool.description, schema, tool.strict))
+            else:
+                transcript.skipped_tools.append(tool.name or tool.type)
+        choice = self.tool_choice or _ToolChoice("auto")
+        named = required("tool_choice.name", choice.name) if choice.type == "tool" else None
+        mode = choice.type if choice.type in ("auto", "none") else "required"
+        return fields.tools_from(offered, mode, named, False if choice.disable_parallel_tool_use else None)
+
+
+class MessagesBody(CountBody, kw_only=True):
+    max_tokens: Number
+    stream: bool | None = None
+    temperature: Temperature | None = None
+    top_p: Share | None = None
+    top_k: Number | None = None
+    stop_sequences: Stops | None = None
+    output_format: _Format | None = None  # the earlier name of `output_config.format`
+
+    @property
+    def hides_reasoning(self) -> bool:
+        return self.thinking is not None and self.thinking.display == "omitted"
+
+    def translate(self, request_id: str, transcript: Transcript) -> Request:
+        sampling = Sampling(
+            seed=fields.seed_from("seed", None),
+            max_tokens=fields.length_from("max_tokens", self.max_tokens, lowest=0),
+            temperature=self.temperature,
+            top_p=self.top_p,
+            top_k=fields.top_k_from("top_k", self.top_k),
+            stop=fields.stops_from(self.stop_sequences),
+            json_format=self._format(),
+        )
+        return Request(request_id, self.model, [self._chat(transcript)], sampling)
+
+    def _format(self) -> JsonFormat | None:
+        wanted = (self.output_config and self.output_config.format) or self.output_format
+        return fields.schema_format("output_config.format.schema", wanted.schema) if wanted else None

@@ -1,0 +1,67 @@
+"""/api/embed, and the older /api/embeddings."""
+
+import math
+from typing import Annotated
+
+from msgspec import Raw, json
+
+from common.encoding import EmbeddingRequest, Embeddings, Truncation, floats_of
+from common.generation import Text
+from common.serving.json_input import NULL, decode
+from gateway.api.body import Body
+from gateway.api.fields import LARGEST_INTEGER, Json, Number, later, whole
+from gateway.api.ollama.replies import nanoseconds
+from gateway.api.openai.encoding import refuse_too_many
+from gateway.api.transcript import Transcript
+from gateway.job import QueryJob
+
+_Texts = str | list[str] | None
+
+
+class EmbedBody(Body, kw_only=True):
+    model: str
+    input: Annotated[Raw, later(_Texts)] = NULL
+    truncate: bool | None = None
+    dimensions: Number | None = None
+
+    def own_names(self) -> dict[str, str]:
+        return {"truncate_prompt_tokens": "truncate", "truncate_prompt_tokens: -1": "truncate: true"}
+
+    def translate(self, request_id: str, transcript: Transcript) -> EmbeddingRequest:
+        given = decode(self.input, _Texts, "input") or []
+        refuse_too_many("input", len(texts := [given] if isinstance(given, str) else given))
+        dimensions = whole("dimensions", self.dimensions, 0, LARGEST_INTEGER) or None
+        truncation = None if self.truncate is False else Truncation()
+        return EmbeddingRequest(request_id, self.model, list(map(Text, texts)), dimensions, truncation)
+
+    def reply(self, job: QueryJob | None) -> Json:
+        """Without a job, for no input."""
+        result = job.result if job else Embeddings([], 0)
+        assert isinstance(result, Embeddings)
+        return {
+            "model": self.model,
+            "embeddings": list(map(_unit_length, result.vectors)),
+            "total_duration": nanoseconds(job.waited() if job else 0),
+            "prompt_eval_count": result.prompt_tokens,
+        }
+
+
+class OlderEmbedBody(Body, kw_only=True):
+    model: str
+    prompt: str | None = None
+
+    def translate(self, request_id: str, transcript: Transcript) -> EmbeddingRequest:
+        return EmbeddingRequest(request_id, self.model, [Text(self.prompt)] if self.prompt else [])
+
+    def own_names(self) -> dict[str, str]:
+        return {"input": "prompt"}
+
+    def reply(self, job: QueryJob | None) -> Json:
+        return {"embedding": floats_of(job.result.vectors[0]) if job and isinstance(job.result, Embeddings) else []}
+
+
+def _unit_length(vector: bytes) -> Raw:
+    length = math.hypot(*(floats := floats_of(vector))) or 1
+    return Raw(
+        json.encode([value / length for value in floats])
+    )  # one at a time, so that other threads get their turns

@@ -1,0 +1,82 @@
+import re
+
+from fastapi import APIRouter, Request, Response
+from msgspec.structs import replace
+
+from common.encoding import EmbeddingRequest
+from common.generation import Text
+from common.serving.body import parse_body
+from common.web import json_response
+from gateway.api.fields import required
+from gateway.api.intake import Intake
+from gateway.api.ollama import models
+from gateway.api.ollama.embeddings import EmbedBody, OlderEmbedBody
+from gateway.api.ollama.replies import OllamaDialect, chunk
+from gateway.api.ollama.requests import ChatBody, GenerateBody, Generation
+
+
+def ollama_routes(intake: Intake) -> APIRouter:
+    router, fleet = APIRouter(prefix="/api"), intake.fleet
+
+    def lacks(model: str, feature: str) -> bool:
+        return model in fleet.models and feature not in fleet.models[model].features
+
+    async def generate(http: Request, shape: type[Generation]) -> Response:
+        call = await intake.read(http, shape)
+        body, is_chat = call.body, shape is ChatBody
+        if body.is_empty:
+            intake.model(body.model)
+            reason = "unload" if re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive)) else "load"
+            return json_response(chunk(body.model, is_chat=is_chat) | {"done": True, "done_reason": reason})
+        if isinstance(body, GenerateBody) and lacks(call.work.model, "chat") and not (body.system or body.images):
+            call = call._replace(work=replace(call.work, prompts=[Text(body.prompt or "", body.suffix or "")]))
+        dialect = OllamaDialect(job := call.generation(), body.model, is_chat=is_chat)
+        return intake.generate(call, job, dialect, streams=body.stream is not False)
+
+    async def embed(http: Request, shape: type[EmbedBody | OlderEmbedBody]) -> Response:
+        call = await intake.read(http, shape)
+        assert isinstance(call.work, EmbeddingRequest)
+        if not call.work.inputs:
+            intake.model(call.body.model)
+            return json_response(call.body.reply(None))
+        if isinstance(call.body, EmbedBody) and call.body.truncate is None and lacks(call.work.model, "truncation"):
+            call = call._replace(work=replace(call.work, truncation=None))  # it was only the default
+        return intake.answer(call, call.body.reply)
+
+    @router.post("/chat")
+    async def chat(http: Request) -> Response:
+        return await generate(http, ChatBody)
+
+    @router.post("/generate")
+    async def generate_text(http: Request) -> Response:
+        return await generate(http, GenerateBody)
+
+    @router.post("/embed")
+    async def embed_many(http: Request) -> Response:
+        return await embed(http, EmbedBody)
+
+    @router.post("/embeddings")
+    async def embed_one(http: Request) -> Response:
+        return await embed(http, OlderEmbedBody)
+
+    @router.post("/show")
+    async def show(http: Request) -> Response:
+        name, _ = await parse_body(http, models.ShowBody, lambda body: required("model", body.model or body.name))
+        return json_response(models.shown(intake.model(name)))
+
+    @router.get("/tags")
+    async def tags() -> Response:
+        return json_response({"models": list(map(models.listed, fleet.models.values()))})
+
+    @router.get("/ps")
+    async def ps() -> Response:
+        served = {name for worker in fleet.ready for name in worker.status.models}
+        return json_response(
+            {"models": [models.running(model) for name, model in fleet.models.items() if name in served]}
+        )
+
+    @router.get("/version")
+    async def version() -> Response:
+        return json_response({"version": models.API_VERSION})
+
+    return router

@@ -1,0 +1,1 @@
+"""Stock FastChat workers as members of a cluster."""

@@ -1,0 +1,1 @@
+"""FastChat's protocol, which any worker can serve beside ours."""

@@ -1,0 +1,141 @@
+"""What a request demands of its reply, as one grammar in llguidance's Lark."""
+
+import json
+from collections.abc import Iterator, Mapping
+
+from llguidance import regex_to_lark
+
+from common import limits
+from common.errors import RequestError
+from common.generation import JsonFormat, Markup, Pattern, Sampling, Tool
+from workers.text.replies import calls
+from workers.text.replies.markup_reader import AFTER_REASONING
+from workers.text.schemas import close_objects
+
+# Free whitespace would let a weak model write it for ever. These also replace any that would loosen the schema.
+_JSON_OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ANY_OBJECT = '{"type": "object"}'
+_NO_ARGUMENTS = '{"additionalProperties": false}'
+
+
+def grammar_of(sampling: Sampling, control_ids: Mapping[str, int]) -> str:
+    """`control_ids` has the markers that are tokens without text."""
+    return _Writer(sampling.markup or Markup(), control_ids).grammar(sampling.json_format or sampling.pattern)
+
+
+def demands_of(sampling: Sampling) -> Iterator[tuple[str, str, str]]:
+    """Each that the caller wrote, to find the one at fault: its field, what it is, and a grammar of it alone."""
+    if sampling.json_format:
+        yield "response_format", "The schema in `response_format`", f"start: {_format(sampling.json_format)}"
+    if sampling.pattern:
+        yield "structured_outputs", "The pattern in `structured_outputs`", f"start: {_format(sampling.pattern)}"
+    markup = sampling.markup or Markup()
+    for tool in _callable(markup):
+        yield "tools", f"The schema of {tool.name[:80]!r} in `tools`", f"start: {_arguments(tool, markup)}"
+
+
+class _Writer:
+    def __init__(self, markup: Markup, control_ids: Mapping[str, int]) -> None:
+        self._markup = markup
+        self._control_ids = control_ids
+        self._rules = ["TEXT: /(?s:.*)/"]
+
+    def grammar(self, wanted: JsonFormat | Pattern | None) -> str:
+        tools, answer = self._markup.tools, wanted and _format(wanted)
+        if tools is None:
+            reply = answer
+        elif tools.choice == "required":
+            reply = self._calls(self._opener())
+        elif answer:
+            reply = f"{self._calls(self._opener())} | {answer}"
+        elif self._markup.syntax == "llama":
+            reply = rf"{self._calls(self._opener())} | /\s*[^{{\s](?s:.*)/"
+        else:
+            reply = f"{self._calls(self._text_until('lead', self._opening_marker()))} | TEXT"
+        return "\n".join([f"start: {self._reasoning()} reply", f"reply: {reply}", *self._rules])
+
+    def _reasoning(self) -> str:
+        if not (tags := self._markup.reasoning_tags):
+            return ""
+        rest = f"{self._text_until('thought', tags[1])} {_text(AFTER_REASONING)}"
+        if self._markup.opens_in_reasoning:
+            return rest
+        if tags[0] in self._control_ids:
+            return f"({self._marker(tags[0])} {rest})?"
+        self._rules.append(f"thinks[lazy]: {_text(tags[0])}")  # lazy, so that it wins over free text
+        return f"(thinks {rest})?"
+
+    def _calls(self, first_opener: str) -> str:
+        markup = self._markup
+        assert markup.tools
+        self._rules.append(f"call: {' | '.join(map(self._call, _callable(markup)))}")
+        match markup.syntax:
+            case "tagged":
+                one, between, after = (
+                    f'"\\n" call "\\n" {self._marker(calls.CALL_CLOSE)}',
+                    f'"\\n" {self._opener()}',
+                    "",
+                )
+            case "llama":
+                one, between, after = "call", '"; "', ""
+            case "mistral_list":
+                one, between, after, first_opener = "call", '", "', '"]"', f'{first_opener} " "? "["'
+            case "mistral_args":
+                one, between, after = "call", self._opener(), ""
+        more = "" if markup.tools.named or markup.tools.parallel is False else f"({between} {one})*"
+        return f"{first_opener} {one} {more} {after}"
+
+    def _call(self, tool: Tool) -> str:
+        arguments = _arguments(tool, self._markup)
+        if self._markup.syntax == "mistral_args":
+            id = f"({self._marker(calls.MISTRAL_ID)} /[a-zA-Z0-9]{{9}}/)?"
+            return f"{_text(tool.name)} {id} {self._marker(calls.MISTRAL_ARGUMENTS)} {arguments}"
+        key = "parameters" if self._markup.syntax == "llama" else "arguments"
+        # In JSON's own pieces, which the lexer can follow side by side with those of a formatted answer.
+        head = ("{", '"name"', ": ", _text(tool.name), ", ", _text(key), ": ")
+        return f'{" ".join(map(_text, head))} {arguments} "}}"'
+
+    def _opening_marker(self) -> str:
+        return {"tagged": calls.CALL_OPEN, "llama": calls.PYTHON_TAG}.get(self._markup.syntax, calls.MISTRAL_CALLS)
+
+    def _opener(self) -> str:
+        return self._marker(self._opening_marker()) + "?" * (self._markup.syntax == "llama")
+
+    def _marker(self, marker: str) -> str:
+        return f"<[{self._control_ids[marker]}]>" if marker in self._control_ids else _text(marker)
+
+    def _text_until(self, rule: str, marker: str) -> str:
+        if marker in self._control_ids:
+            return f"TEXT? {self._marker(marker)}"
+        self._rules.append(f"{rule}[lazy]: TEXT {_text(marker)}")
+        return rule
+
+
+def _callable(markup: Markup) -> list[Tool]:
+    return [tool for tool in markup.tools.offered if markup.tools.named in (None, tool.name)] if markup.tools else []
+
+
+def _arguments(tool: Tool, markup: Markup) -> str:
+    is_held = tool.strict or (markup.tools and markup.tools.choice == "required")
+    return _json(tool.parameters or _NO_ARGUMENTS if is_held else _ANY_OBJECT, "tools", type="object")
+
+
+def _format(wanted: JsonFormat | Pattern) -> str:
+    if isinstance(wanted, JsonFormat):
+        return _json(wanted.schema or _ANY_OBJECT, "response_format")
+    if wanted.regex is None:
+        return f"({' | '.join(map(_text, wanted.choices))})"
+    return f"/(?:{regex_to_lark(wanted.regex, 'dw')})/"
+
+
+def _json(schema: str, param: str, **keywords: str) -> str:
+    if len(schema) > limits.GRAMMAR_BYTES:
+        raise RequestError.invalid(
+            param, f"A schema in `{param}` is over {limits.GRAMMAR_BYTES >> 20} MiB. Shorten it."
+        )
+    close_objects(parsed := json.loads(schema) | keywords)
+    return f"%json {json.dumps(parsed | {'x-guidance': _JSON_OPTIONS})}"
+
+
+def _text(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,50 @@
+"""Checking a request against a model, and leaving nothing in it for another worker to decide."""
+
+from collections.abc import Collection
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from common.errors import RequestError
+from common.generation import Chat, Prompt, Request, Sampling, Text
+from workers.defaults import ModelDefaults
+from workers.text.markup import markup_of
+
+if TYPE_CHECKING:
+    from workers.text.tokenizer import ModelTokenizer
+
+
+class Prompts:
+    def __init__(
+        self, tokenizer: "ModelTokenizer", defaults: ModelDefaults, vocab_size: int, context_length: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._defaults = defaults
+        self._vocab_size = vocab_size
+        self._context_length = context_length
+
+    def sampling_for(self, request: Request) -> Sampling:
+        asked, first, infill = request.sampling, request.prompts[0], self._tokenizer.infill
+        if infill and isinstance(first, Text) and first.suffix and not asked.ignore_eos:
+            asked = replace(asked, stop_token_ids=(*asked.stop_token_ids, *infill.end_tokens))
+        sampling = self._defaults.resolve(asked)
+        self.check_ids("logit_bias", sampling.logit_bias)
+        self.check_ids("stop_token_ids", set(sampling.stop_token_ids) - self._defaults.end_tokens)
+        return sampling
+
+    def ids_of(self, prompt: Prompt) -> list[int]:
+        """It may take long: use a thread."""
+        ids = self._tokenizer.encode(prompt, self._context_length)
+        if not ids:
+            raise RequestError.invalid("prompt", "The prompt has no tokens. Give the model something to continue.")
+        self.check_ids("prompt", ids)
+        return ids
+
+    def with_markup(self, sampling: Sampling, prompt: Prompt, ids: list[int]) -> Sampling:
+        if sampling.markup or not isinstance(prompt, Chat):
+            return sampling
+        return replace(sampling, markup=markup_of(self._tokenizer, prompt, ids, sampling))
+
+    def check_ids(self, param: str, ids: Collection[int]) -> None:
+        if ids and (highest := max(ids)) >= self._vocab_size:
+            raise RequestError.unknown_token(param, highest, self._vocab_size)

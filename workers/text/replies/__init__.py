@@ -1,0 +1,1 @@
+"""Telling a reply's text from its reasoning and its tool calls, as it is generated."""

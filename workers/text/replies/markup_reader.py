@@ -1,0 +1,83 @@
+"""A reply in the markup that we know: reasoning first, then text and calls."""
+
+from collections.abc import Callable
+
+from common.generation import Markup
+from workers.text.replies import calls
+from workers.text.replies.calls import CallReader
+from workers.text.replies.cursor import Cursor, Waiting
+from workers.text.replies.parts import Parts
+
+AFTER_REASONING = "\n\n"
+
+_MISTRAL = (calls.MISTRAL_CALLS, calls.MISTRAL_ID, calls.MISTRAL_ARGUMENTS)
+_MARKERS = {  # the first opens a call
+    "tagged": (calls.CALL_OPEN, calls.CALL_CLOSE),
+    "llama": (calls.PYTHON_TAG,),
+    "mistral_list": _MISTRAL,
+    "mistral_args": _MISTRAL,
+}
+
+
+class MarkupReader:
+    """What it makes of a text does not depend on how that is cut into pieces."""
+
+    def __init__(self, parts: Parts, markup: Markup, *, is_formatted: bool) -> None:
+        """A text that `is_formatted`, by a schema or a pattern, is passed on exactly, whatever markers it holds."""
+        self._parts = parts
+        self._markup = markup
+        self._is_formatted = is_formatted
+        self._cursor = Cursor()
+        self._markers = {*(markup.reasoning_tags or ()), *(_MARKERS[markup.syntax] if markup.tools else ())}
+        self._reading = self._read()
+
+    def shows(self, control_token: str) -> bool:
+        return control_token in self._markers
+
+    def feed(self, text: str) -> None:
+        self._cursor.text += text
+        next(self._reading, None)
+
+    def finish(self) -> None:
+        self._cursor.has_ended = True
+        next(self._reading, None)
+
+    def _read(self) -> Waiting[None]:
+        cursor, markup = self._cursor, self._markup
+        if markup.reasoning_tags:
+            yield from self._reasoning(*markup.reasoning_tags)
+        if markup.tools:
+            reader = CallReader(cursor, self._parts, markup.tools)
+            read_call = {"tagged": reader.tagged, "llama": reader.llama}.get(markup.syntax, reader.mistral)
+            yield from self._text_and_calls(read_call, _MARKERS[markup.syntax][0])
+        if not markup.tools or markup.tools.choice != "required":  # else it is a call that was cut short
+            yield from cursor.pass_until((), self._parts.add_text)
+
+    def _reasoning(self, opening: str, closing: str) -> Waiting[None]:
+        cursor = self._cursor
+        if self._markup.opens_in_reasoning or (yield from cursor.take_after_space(opening)):
+            yield from cursor.skip_space()
+            yield from cursor.pass_until((closing,), self._parts.add_reasoning, trims=True)
+            yield from cursor.take(AFTER_REASONING) if self._is_formatted else cursor.skip_space()
+
+    def _text_and_calls(self, read_call: Callable[[], Waiting[bool]], opener: str) -> Waiting[None]:
+        """Leaves the cursor at what can only be text."""
+        cursor, is_bare = self._cursor, self._markup.syntax == "llama"
+        must_call = self._markup.tools is not None and self._markup.tools.choice == "required"
+        while True:
+            start = cursor.at
+            is_opened = yield from cursor.take_after_space(opener)
+            if (is_opened or is_bare) and (yield from read_call()):
+                yield from cursor.skip_space()
+                continue
+            cursor.at = start
+            if is_bare:  # its calls come first, or not at all; its tag is no text
+                yield from cursor.take_after_space(opener)
+            if is_bare or must_call or self._is_formatted:
+                return
+            if is_opened:
+                yield from cursor.pass_until((opener,), self._parts.add_text)
+                self._parts.add_text(opener)
+            if not (yield from cursor.pass_until((opener,), self._parts.add_text, trims=True)):
+                return
+            cursor.at = len(cursor.text[: cursor.at - len(opener)].rstrip())  # if no call follows, the space is text
