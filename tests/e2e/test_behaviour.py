@@ -4,9 +4,12 @@ The model is a small random one in float32, which even MLX's CPU build runs quic
 """
 
 import contextlib
+import json
 import math
+import re
 from concurrent.futures import ThreadPoolExecutor
 
+import jsonschema
 import openai
 import pytest
 import torch
@@ -14,6 +17,7 @@ from transformers import AutoTokenizer
 
 from tests.support.models import reference_greedy, reference_model, save_random_model
 from tests.support.processes import Machine, wait_for
+from tests.support.schemas import closed
 
 BACKENDS = ["cpu", "mlx", "transformers"]
 CONTEXT = 600
@@ -179,6 +183,22 @@ def test_stops(sdk, tokenizer, reference):
 
     by_token = chat(sdk, temperature=0, stop_token_ids=[ids[3]])
     assert (by_token.choices[0].message.content, by_token.usage.completion_tokens) == (tokenizer.decode(ids[:3]), 4)
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+def test_a_reply_is_held_to_its_schema_pattern_or_tool(sdk, seed):
+    schema = closed(age={"type": "integer", "minimum": 1, "maximum": 99}, pet={"enum": ["cat", "🦩"]})
+    hot = {"seed": seed, "temperature": 1.5, "max_tokens": 100}
+    reply = chat(sdk, response_format={"type": "json_schema", "json_schema": {"schema": schema}}, **hot).choices[0]
+    jsonschema.validate(json.loads(reply.message.content), schema)
+    assert reply.finish_reason == "stop"
+    assert re.fullmatch(r"[0-9]{3}-é", say(sdk, structured_outputs={"regex": r"\d{3}-é"}, ignore_eos=True, **hot))
+    assert say(sdk, guided_choice=["yes", "no", "yes, sir"], **hot) in ("yes", "no", "yes, sir")
+    tools = [{"type": "function", "function": {"name": "adopt", "parameters": schema}}]
+    (call,) = (
+        chat(sdk, tools=tools, tool_choice="required", parallel_tool_calls=False, **hot).choices[0].message.tool_calls
+    )
+    jsonschema.validate(json.loads(call.function.arguments), schema)
 
 
 def test_ignore_eos(sdk, tokenizer):

@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from common.generation import Progress, Sampling
 from tests.support.models import SMOL
 from tests.support.processes import Machine, wait_for
-from workers.text.pipeline import TextPipeline
+from tests.support.runners import choice_of
 from workers.text.tokenizer import load_tokenizer
 
 STORY = [{"role": "user", "content": "Tell me a story."}]
@@ -22,7 +22,7 @@ def test_a_move_after_any_token_changes_nothing(smol_folder):
     sampling = Sampling(seed=0, stop=("STOP!",))
 
     def run(progress, tokens):
-        pipeline, text = TextPipeline(tokenizer.token_bytes, sampling, 1, progress), ""
+        pipeline, text = tokenizer.pipeline(choice_of(sampling, progress), [1]), ""
         for token in tokens:
             text += (delta := pipeline.push([token], None)).text
             if delta.finish:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import limits
-from gateway.api import json_input
+from common.serving import json_input
 from tests.support.cluster import error_of
 
 VALID = b'{"model": "m", "prompt": "p"}'
@@ -46,11 +46,34 @@ async def test_the_depth_limit(cluster, levels, status):
         b'{"model": "\xff"}',
         b'{"model": "\\ud800"}',
         b'{"top_p": NaN}',
-        VALID.decode().encode("utf-16"),
+        b"\xff\xfe{",
     ],
 )
 async def test_bad_json(cluster, content):
     assert error_of(await cluster.http.post("/v1/completions", content=content)) == (400, "invalid_json")
+
+
+@pytest.mark.parametrize(
+    ("codec", "charset"),
+    [
+        ("utf-8", "UTF-8"),
+        ("utf-8", "ISO-8859-1"),
+        ("latin-1", '"ISO-8859-1"'),
+        ("utf-16", "x"),
+        ("utf-16-le", "utf-16le"),
+    ],
+)
+async def test_a_body_is_read_in_its_charset(cluster, codec, charset):
+    worker, headers = await cluster.add_worker(), {"content-type": f"application/json; charset={charset}"}
+    await cluster.http.post("/v1/completions", content='{"model": "m", "prompt": "é"}'.encode(codec), headers=headers)
+    assert worker.started[0].prompt.text == "é"
+
+
+async def test_a_web_page_must_say_that_it_sends_json(cluster):
+    await cluster.add_worker()
+    for kind, status in (("text/plain", 415), ("text/plain; application/json", 415), ("application/json", 200)):
+        headers = {"origin": cluster.url, "content-type": kind}
+        assert (await cluster.http.post("/v1/completions", content=VALID, headers=headers)).status_code == status
 
 
 async def test_bodies_as_people_send_them(cluster):

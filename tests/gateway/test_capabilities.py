@@ -16,6 +16,11 @@ ASKING = {
     "tools": ("chat/completions", HELLO | {"tools": TOOLS}, "tools"),
     "tool_choice": ("chat/completions", HELLO | {"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
     "grammars": ("chat/completions", HELLO | {"response_format": {"type": "json_object"}}, "response_format"),
+    "patterns": ("completions", {"prompt": "p", "guided_regex": "a"}, "guided_regex"),
+    "suffix": ("completions", {"prompt": "p", "suffix": "s"}, "suffix"),
+    "template_options": ("chat/completions", HELLO | {"chat_template_kwargs": {"a": 1}}, "chat_template_kwargs"),
+    "continuation": ("chat/completions", HELLO | {"continue_final_message": True}, "continue_final_message"),
+    "tokenize": ("../tokenize", {"prompt": "p"}, "model"),
     "logprobs": ("completions", {"prompt": "p", "logprobs": 0}, "logprobs"),
     "logprob_ids": (
         "completions",

@@ -12,10 +12,11 @@ from common.encoding import Embeddings, Scores
 from common.errors import RequestError
 from common.features import PLAIN_TEXT, SAMPLING_OPTIONS
 from common.generation import Delta, Finish, Text
+from common.serving.listener import listen
 from common.status import Activity, Capabilities
+from common.tokenizing import Tokenized
 from controller.addresses import AddressBook
 from gateway.settings import GatewaySettings
-from muster.listener import listen
 from muster.server import serving
 from workers.base import BaseModelWorker
 from workers.settings import WorkerSettings
@@ -94,6 +95,10 @@ class ScriptedWorker(BaseModelWorker):
     async def rerank(self, request):
         self.started.append(request)
         return Scores([len(document) for document in request.documents], 7)
+
+    async def tokenize(self, request):
+        self.started.append(request)
+        return Tokenized([1, 2, 3])
 
     async def stop(self):
         self.task.cancel()
@@ -179,14 +184,14 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def running_cluster(port=0, **options):
+async def running_cluster(port=0, mounted=None, **options):
     with listen("127.0.0.1", port) as listener:
         port = listener.getsockname()[1]
         client = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}", timeout=60, limits=httpx.Limits(), trust_env=False, verify=False
         )
         settings = GatewaySettings(**{"join_token": JOIN_TOKEN, "admin_key": ADMIN_KEY} | options)
-        async with serving(listener, settings, addresses=AddressBook()) as dispatcher, client as http:
+        async with serving(listener, settings, addresses=AddressBook(), mounted=mounted) as dispatcher, client as http:
             cluster = Cluster(port, dispatcher, http)
             try:
                 yield cluster

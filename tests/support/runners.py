@@ -1,5 +1,6 @@
 """Runners without a model."""
 
+from common.generation import Choice, Progress, Tokens
 from workers.engine.paged_cache import PagedCache
 from workers.engine.runner import Sampled
 
@@ -85,3 +86,7 @@ class PerSequenceRunner:
 
     def collect(self, results):
         return results
+
+
+def choice_of(sampling, progress=None):
+    return Choice("request", "m", Tokens([1]), sampling, 0, progress or Progress())

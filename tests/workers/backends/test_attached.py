@@ -13,6 +13,7 @@ from common.errors import SetupError
 from tests.support.cluster import counting, error_of, events, eventually, worker_settings
 from tests.support.images import drawn, image_part, text_part
 from tests.support.upstream import HELLO, USAGE, FakeUpstream, chunk
+from workers.backends.attached import remote
 from workers.backends.attached import worker as attached
 
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": {"type": "object"}, "strict": True}}
@@ -254,7 +255,7 @@ async def test_a_text_completions_logprobs_have_one_shape_from_any_server(cluste
         (PlainTextResponse("", 307, {"location": "/elsewhere"}), 502, "upstream_error", "answered 307"),
         (JSONResponse({"choices": []}), 502, "upstream_error", "asked to stream"),
         ([{"error": {"message": "exceeds the context size", "code": 400}}], 400, "context_length_exceeded", "exceeds"),
-        (["{"], 502, "upstream_error", "not as OpenAI's API has it"),
+        (["{"], 502, "upstream_error", "not as its API has it"),
     ],
 )
 async def test_an_upstreams_refusal_keeps_its_status_and_words(cluster, attach, answer, status, code, words, stream):
@@ -312,7 +313,7 @@ async def test_it_leaves_routing_while_its_upstream_is_down(cluster, attach):
 
 @pytest.mark.parametrize("fault", ["crash", "freeze"])
 async def test_a_request_that_has_got_nothing_moves_off_a_dead_upstream(cluster, attach, monkeypatch, fault):
-    monkeypatch.setattr(attached, "PROBE_SECONDS", 1)
+    monkeypatch.setattr(remote, "PROBE_SECONDS", 1)
     upstream = await attach()
     upstream.answers.append([chunk(role="assistant"), asyncio.Event()])
     request = cluster.complete()

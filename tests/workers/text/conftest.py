@@ -1,6 +1,9 @@
+from functools import cache
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from tests.support.templates import tokenizer_like
 from workers.text.tokenizer import load_tokenizer
 
 
@@ -23,3 +26,9 @@ def tokenizer(request, smol_folder):
     )
     made.add_special_tokens(["<|im_end|>"])
     return made
+
+
+@pytest.fixture(scope="package")
+def like(smol_folder):
+    """The tokenizer of a family of models, by name."""
+    return cache(lambda family: tokenizer_like(family, smol_folder))

@@ -3,6 +3,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from common.generation import Finish, Progress, Sampling
+from tests.support.runners import choice_of
 from workers.text.detokenizer import Detokenizer, TokenBytes
 from workers.text.pipeline import TextPipeline
 
@@ -54,7 +55,7 @@ def test_a_reply_resumes_at_any_token(tokenizer, text, stops, cut):
     numbered = list(enumerate(ids, start=-len(ids)))
 
     def pipeline(progress):
-        return TextPipeline(TokenBytes(tokenizer), Sampling(seed=0, stop=tuple(stops)), 7, progress)
+        return TextPipeline(TokenBytes(tokenizer), choice_of(Sampling(seed=0, stop=tuple(stops)), progress), [0] * 7)
 
     undisturbed, progress = run(pipeline(Progress()), numbered, Progress()), Progress()
     seen, finish = run(pipeline(Progress()), numbered[: cut % len(ids)], progress)
@@ -66,12 +67,12 @@ def test_a_reply_resumes_at_any_token(tokenizer, text, stops, cut):
 
 def test_tokens_after_a_stop_string_are_neither_shown_nor_counted(tokenizer):
     ids = [id for text in ("a", ".", "c") for id in tokenizer.encode(text).ids]
-    delta = TextPipeline(TokenBytes(tokenizer), Sampling(seed=0, stop=(".",)), 7, Progress()).push(ids, None)
-    assert (delta.text, delta.token_ids, delta.finish) == ("a", ids[:2], Finish("stop", 7, 2))
+    delta = TextPipeline(TokenBytes(tokenizer), choice_of(Sampling(seed=0, stop=(".",))), [0] * 7).push(ids, None)
+    assert (delta.text, delta.token_ids, delta.finish) == ("a", ids[:2], Finish("stop", 7, 2, stop="."))
 
 
 def test_a_stop_token_is_counted_but_not_shown(tokenizer):
     ids = [id for text in ("a", ".") for id in tokenizer.encode(text).ids]
     sampling = Sampling(seed=0, stop=("ab",), stop_token_ids=(ids[1],))
-    delta = TextPipeline(TokenBytes(tokenizer), sampling, 7, Progress()).push(ids, "stop")
+    delta = TextPipeline(TokenBytes(tokenizer), choice_of(sampling), [0] * 7).push(ids, "stop")
     assert (delta.text, delta.finish) == ("a", Finish("stop", 7, 2))

@@ -65,8 +65,8 @@ def test_developer_means_system_unless_the_template_knows_it(smol_folder, refere
 
 def test_tool_calls_reach_the_template_as_objects_or_as_text(smol_folder, reference):
     message = Message("assistant", "", tool_calls=(ToolCall("1", "add", '{"a": 5}'),))
-    knowing = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments.a }}"
-    assert rendered(smol_folder, reference, knowing + "{% endfor %}{% endfor %}", message) == "5"
+    knowing = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}{{ c.function.arguments }}"
+    assert rendered(smol_folder, reference, knowing + "{% endfor %}{% endfor %}", message) == "{'a': 5}"
     assert '{"name": "add", "arguments": {"a": 5}}' in rendered(smol_folder, reference, None, message)
 
 
@@ -79,13 +79,16 @@ def test_a_control_token_in_a_tool_calls_keys_stays_text(smol_folder):
 @pytest.mark.parametrize(
     ("template", "complaint"),
     [
-        ("{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}", r"leave out `messages\[0\]`"),
-        ("{{ raise_exception('No system') if messages[0].role == 'system' else 'x' }}", "No system"),
+        (
+            "{% for m in messages if m.role == 'user' %}{{ m.content }}{% endfor %}",
+            "leave out a message with the role assistant",
+        ),
+        ("{{ raise_exception('Ask first') if messages[0].role == 'assistant' else 'x' }}", "Ask first"),
     ],
 )
 def test_a_message_that_the_template_cannot_take_is_refused(smol_folder, reference, template, complaint):
     with pytest.raises(RequestError, match=complaint):
-        rendered(smol_folder, reference, template, Message("system", "a"), Message("user", "b"))
+        rendered(smol_folder, reference, template, Message("assistant", "a"), Message("user", "b"))
 
 
 def test_a_model_without_a_template_says_how_to_give_one(smol_folder):
