@@ -85,9 +85,12 @@ def each_model(paths: list[str], flags: ModelFlags) -> list[ModelFlags]:
 
 
 def _local(settings: WorkerSettings, flags: ControllerFlags, models: int) -> WorkerSettings:
+    if settings.node_rank:
+        raise SetupError("Only node 0 is part of a cluster. Start the other nodes with launch-worker.")
     return msgspec.structs.replace(
         settings,
         memory_share=settings.memory_share / models,
+        gpu_memory_utilization=settings.gpu_memory_utilization / models,
         pinned_certificate=str(flags.ssl_certfile) if flags.ssl_certfile else None,
     )
 

@@ -14,7 +14,7 @@ from common import tls
 from common.addresses import base_url
 from gateway.routing import DispatchMethod
 from gateway.settings import GatewaySettings
-from workers.settings import BACKENDS, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS
+from workers.settings import BACKENDS, DEFAULT_GPU_SHARE, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, GPU_DEFAULTS
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:
@@ -72,17 +72,35 @@ class ModelFlags:
     revision: str | None = flag(None, "A branch, tag or commit of a Hugging Face model.")
     name: str | None = flag(None, "This worker's name in the cluster.", show_default="from the host's")
     backend: str = flag("auto", f"What runs the model: {', '.join(BACKENDS)}, or package.module:Class.")
-    limit_worker_concurrency: int = flag(DEFAULT_LIMIT, "How many sequences are generated at once.", min=1, max=65_536)
+    limit_worker_concurrency: int | None = flag(
+        None,
+        "How many sequences are generated at once.",
+        min=1,
+        max=65_536,
+        show_default=f"{DEFAULT_LIMIT}; {GPU_DEFAULTS['limit']} on cuda",
+    )
     threads: int | None = flag(None, "Threads to compute with.", min=1, show_default="one for each core")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto keeps theirs.")
     context_length: int | None = flag(None, "The most tokens in a prompt and its reply.", min=2)
     max_total_tokens: int | None = flag(None, "The cache's size.", min=16, show_default="from free memory")
-    max_prefill_tokens: int = flag(DEFAULT_PREFILL_TOKENS, "The most prompt tokens that one step computes.", min=1)
+    max_prefill_tokens: int | None = flag(
+        None,
+        "The most prompt tokens that one step computes.",
+        min=1,
+        show_default=f"{DEFAULT_PREFILL_TOKENS}; {GPU_DEFAULTS['max_prefill_tokens']} on cuda",
+    )
     tokenizer_path: str | None = flag(None, "Another model or folder to take the tokenizer from.")
     json_model_override_args: str | None = flag(None, "A JSON object of options that replace config.json's.")
     chat_template: str | None = flag(None, "A Jinja template, or a file that holds one, to replace the model's.")
     trust_remote_code: bool = flag(False, "Run the Python code that comes with the model.")
-    tensor_parallel_size: int = flag(1, "How many devices share the model, under vllm or neuron.", min=1)
+    gpus: str | None = flag(None, "The GPUs to use, such as 0,1.", show_default="all that are visible")
+    gpu_memory_utilization: float = flag(DEFAULT_GPU_SHARE, "The share of each GPU's memory to take.", min=0.01, max=1)
+    tensor_parallel_size: int = flag(
+        1, "How many ranks share the model, over all nodes.", min=1, max=256, alias="--num-gpus"
+    )
+    nnodes: int = flag(1, "How many machines share the model.", min=1)
+    node_rank: int = flag(0, "Which of them this is; 0 joins the cluster.", min=0)
+    dist_init_addr: str | None = flag(None, "Where they meet: an address of node 0.", metavar="HOST:PORT")
     upstream: str | None = flag(None, "The URL of a running server of OpenAI's API, to attach.")
     upstream_key: str | None = flag(None, "That server's API key.")
     upstream_features: str | None = flag(
@@ -149,7 +167,8 @@ def flags_of(group: Any) -> list[dataclasses.Field[Any]]:
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     spelling, variable = f"--{field.name.replace('_', '-')}", f"MUSTER_{field.name.upper()}"
-    option = typer.Option(field.default, spelling, **{"envvar": variable, **field.metadata})
+    options = {"envvar": variable, **field.metadata}
+    option = typer.Option(field.default, *filter(None, [spelling, options.pop("alias", None)]), **options)
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=field.type)
 
 

@@ -13,8 +13,9 @@ from common.addresses import base_url
 from common.errors import SetupError
 from common.features import FEATURES
 from muster.credentials import checked_secret, secret_store
+from muster.devices import gpus_of, meeting_point_of
 from muster.flags import ClusterFlags, FastChatFlags, ModelFlags, comma_list
-from workers.settings import BACKENDS, WorkerSettings
+from workers.settings import BACKENDS, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, WorkerSettings
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")  # it goes into headers and paths
 _FASTCHAT_PORT = 21002
@@ -25,6 +26,8 @@ _NEED_THE_MODEL = (
     "json_model_override_args",
     "chat_template",
     "tensor_parallel_size",
+    "gpus",
+    "gpu_memory_utilization",
 )
 
 
@@ -41,6 +44,7 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
             raise SetupError(f"--{name.replace('_', '-')} is not valid UTF-8. Rename or retype it.")
     instance = secrets.token_hex(8)
     host = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]) or "worker"
+    sizes = {"limit": flags.limit_worker_concurrency, "max_prefill_tokens": flags.max_prefill_tokens}
     return WorkerSettings(
         controllers=controllers,
         join_token=checked_secret("--join-token", cluster.join_token),
@@ -51,18 +55,24 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         model_path=flags.model_path or "",
         model_names=comma_list(flags.model_names) or ((flags.model_path,) if flags.model_path else ()),
         backend=backend,
-        limit=flags.limit_worker_concurrency,
+        limit=flags.limit_worker_concurrency or DEFAULT_LIMIT,
         revision=flags.revision,
         threads=flags.threads,
         dtype=flags.dtype,
         context_length=flags.context_length,
         max_total_tokens=flags.max_total_tokens,
-        max_prefill_tokens=flags.max_prefill_tokens,
+        max_prefill_tokens=flags.max_prefill_tokens or DEFAULT_PREFILL_TOKENS,
+        left_to_backend=tuple(name for name, given in sizes.items() if given is None),
         tokenizer_path=flags.tokenizer_path,
         config_overrides=_overrides(flags.json_model_override_args),
         chat_template=_chat_template(flags.chat_template),
         trust_remote_code=flags.trust_remote_code,
+        gpus=gpus_of(flags),
+        gpu_memory_utilization=flags.gpu_memory_utilization,
         tensor_parallel_size=flags.tensor_parallel_size,
+        nnodes=flags.nnodes,
+        node_rank=flags.node_rank,
+        dist_init_addr=meeting_point_of(flags, backend),
         upstream=flags.upstream and base_url(flags.upstream, "a server's"),
         upstream_key=checked_secret("--upstream-key", flags.upstream_key),
         upstream_features=_features(flags.upstream_features),

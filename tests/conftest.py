@@ -1,15 +1,25 @@
+import os
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import running_cluster
+from tests.support.gpus import GPUS
 from tests.support.models import SMOL, downloaded
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if not GPUS:  # before anything imports Triton; the processes that tests start inherit it
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("gpu")) and (needed := mark.kwargs.get("count", 1)) > GPUS:
+        pytest.skip(f"it needs {needed} NVIDIA GPU{'s' * (needed > 1)}")
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,10 @@ import msgspec
 import uvloop
 
 from common.errors import SetupError
-from workers.backends.choice import create_worker
+from workers.backends.choice import create_worker, follower_class
+from workers.gpus import show_only
+from workers.parallel.follower import follow
+from workers.parallel.ranks import Assignment
 from workers.settings import WorkerSettings
 
 
@@ -19,7 +22,13 @@ def main(encoded_settings: bytes, tell_parent: Callable[[str], None]) -> None:
     # that renders a large prompt would slow every stream a hundredfold.
     sys.setswitchinterval(0.0002)
 
+    show_only(settings.gpus)
+
     async def serve() -> None:
+        if settings.node_rank:
+            assert settings.dist_init_addr
+            rank = settings.node_rank * settings.ranks_per_node
+            await follow(Assignment(settings, follower_class(settings), settings.dist_init_addr, rank), tell_parent)
         worker = create_worker(settings)
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, worker.drain)
         await worker.run(tell_parent)

@@ -31,7 +31,3 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
             self._last_line = line, time.monotonic()
             logger.info("%s", line)
         return False
-
-
-def readable_size(size: int) -> str:
-    return f"{size / 2**30:,.1f} GiB" if size >= 2**30 else f"{size / 2**20:.0f} MiB"

@@ -2,9 +2,11 @@ from typing import Any
 
 from msgspec import Struct
 
-BACKENDS = ("auto", "cpu", "mlx", "transformers", "openai", "vllm", "neuron")
+BACKENDS = ("auto", "cpu", "cuda", "mlx", "transformers", "openai", "vllm", "neuron")
 DEFAULT_LIMIT = 16
 DEFAULT_PREFILL_TOKENS = 512
+DEFAULT_GPU_SHARE = 0.9
+GPU_DEFAULTS = {"limit": 256, "max_prefill_tokens": 4096}
 
 
 class WorkerSettings(Struct, frozen=True, kw_only=True):
@@ -28,12 +30,18 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     context_length: int | None = None
     max_total_tokens: int | None = None
     max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
+    left_to_backend: tuple[str, ...] = ()  # those of `GPU_DEFAULTS` that no flag gave
     memory_share: float = 0.5  # of what is free beside the weights, for the cache
     tokenizer_path: str | None = None
     config_overrides: dict[str, Any] = {}
     chat_template: str | None = None
     trust_remote_code: bool = False
-    tensor_parallel_size: int = 1
+    gpus: tuple[int, ...] = ()
+    gpu_memory_utilization: float = DEFAULT_GPU_SHARE
+    tensor_parallel_size: int = 1  # over all nodes
+    nnodes: int = 1
+    node_rank: int = 0
+    dist_init_addr: tuple[str, int] | None = None
     upstream: str | None = None
     upstream_key: str | None = None
     upstream_features: frozenset[str] | None = None
@@ -44,6 +52,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     port: int | None = None  # None opens none
     worker_address: str | None = None
     conv_template: str | None = None
+
+    @property
+    def ranks_per_node(self) -> int:
+        return self.tensor_parallel_size // self.nnodes
 
     @property
     def subject(self) -> str:

@@ -75,6 +75,9 @@ class _Supervisor:
             self._has_served = True
             served = ", ".join(settings.model_names) or f"the models of {settings.upstream}"
             logger.info("Worker %s is serving %s.", settings.name, served)
+        elif news == "following":
+            self._has_served = True
+            logger.info("Node %d holds its part of %s.", settings.node_rank, settings.subject)
         elif news == "controllers":  # the one that it was given may be gone when the next child starts
             self._settings = msgspec.structs.replace(settings, known_controllers=details)
         elif news == "draining":

@@ -19,7 +19,7 @@ from tests.support.models import reference_greedy, reference_model, save_random_
 from tests.support.processes import Machine, wait_for
 from tests.support.schemas import closed
 
-BACKENDS = ["cpu", "mlx", "transformers"]
+BACKENDS = ["cpu", "cuda", "mlx", "transformers"]
 CONTEXT = 600
 STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
 
@@ -36,6 +36,9 @@ def machine(tmp_path_factory, folder):
         commands = [machine.start("launch-controller")]
         for backend in BACKENDS:
             flags = ["--backend", backend, "--name", backend, "--model-names", "m", "--max-total-tokens", 6000]
+            flags += ["--dtype", "float32", "--limit-worker-concurrency", 16, "--max-prefill-tokens", 512] * (
+                backend == "cuda"
+            )
             commands.append(machine.start("launch-worker", "--model-path", folder, "--threads", 1, *flags))
         for worker in commands[1:]:
             worker.until_output("is serving")

@@ -65,7 +65,7 @@ def test_a_model_that_cannot_be_served(machine, hub, model, words):
         (["--backend", "cpu", "--upstream", "box:8080"], "--backend openai"),
         (["--upstream", "box:8080", "--dtype", "float16"], "--dtype cannot change an attached server"),
         (["--upstream", "box:8080", "--upstream-features", "chat,magic"], "'magic'"),
-        (["--backend", "cpu", "--tensor-parallel-size", 2], "no tensor parallelism"),
+        (["--backend", "transformers", "--tensor-parallel-size", 2], "no tensor parallelism"),
         (["--", "--enforce-eager"], "for --backend vllm or neuron"),
         (["--json-model-override-args", "[]"], "must be a JSON object"),
         (["--context-length", 99_999], "more than the model's 4096"),

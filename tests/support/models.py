@@ -1,5 +1,6 @@
 """Small random models, and driving the cpu runner so that its logits can be seen."""
 
+import random
 import shutil
 from collections import defaultdict
 
@@ -23,6 +24,40 @@ ODD_SIZES = {
     "max_position_embeddings": 4096,
     "initializer_range": 0.2,
 }
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+FAMILIES = {
+    "llama, biases, sharded": {"attention_bias": True, "mlp_bias": True, "shard_size": "40KB"},
+    "llama 3, tied, bfloat16": {
+        "dtype": "bfloat16",
+        "tie_word_embeddings": True,
+        "head_dim": 32,
+        "rope_parameters": LLAMA3 | {"rope_theta": 500_000.0, "original_max_position_embeddings": 256},
+    },
+    "llama, ungrouped, linear": {"num_key_value_heads": 6, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
+    "mistral, window, float16": {"family": "mistral", "dtype": "float16", "sliding_window": 21},
+    "mistral, one kv head": {"family": "mistral", "sliding_window": None, "num_attention_heads": 15}
+    | {"num_key_value_heads": 1, "head_dim": 6},
+    "qwen2, some windows": {
+        "family": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 40,
+        "max_window_layers": 1,
+    },
+    "qwen2, yarn, tied": {"family": "qwen2", "rope_parameters": YARN, "tie_word_embeddings": True, "dtype": "float16"},
+    "qwen3, bfloat16": {"family": "qwen3", "dtype": "bfloat16", "head_dim": 24},
+    "qwen3, tuned yarn, biases": {
+        "family": "qwen3",
+        "head_dim": 48,
+        "attention_bias": True,
+        "rope_parameters": YARN | {"beta_fast": 16.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5},
+    },
+}
+
+
+def random_prompt(length, seed=0):
+    return random.Random(seed).choices(range(203), k=length)
 
 
 def downloaded(name):
@@ -64,11 +99,12 @@ def save_random_model(folder, family="llama", dtype="float32", shard_size="1GB",
 def cpu_runner(folder, cache_tokens=4096, threads=2, **options):
     from workers.backends.cpu.runner import CpuRunner
     from workers.models.config import read_decoder_config
+    from workers.models.sharding import shard_of
     from workers.models.weights import Weights
 
     checkpoint = open_checkpoint(str(folder))
     config, weights = read_decoder_config(checkpoint.config), Weights(checkpoint.weight_files())
-    runner = CpuRunner(config, weights, cache_tokens=cache_tokens, threads=threads, **options)
+    runner = CpuRunner(shard_of(config), weights, cache_tokens=cache_tokens, threads=threads, **options)
     runner.compile()
     return runner
 
@@ -144,3 +180,20 @@ def reference_greedy(model, prompt, tokens):
         return_dict_in_generate=True,
     )
     return result.sequences[0, len(prompt) :].tolist(), torch.cat(result.logits).numpy()
+
+
+def cuda_runner(folder, dtype="float32", card=None, **settings):
+    from tests.support.cluster import worker_settings
+    from workers.backends.cuda.card import open_card
+    from workers.backends.cuda.loading import load_runner
+    from workers.models.config import read_decoder_config
+    from workers.models.sharding import shard_of
+    from workers.models.weights import Weights
+    from workers.parallel.group import Group
+
+    checkpoint = open_checkpoint(str(folder))
+    settings = worker_settings(
+        dtype=dtype, **{"limit": 4, "max_prefill_tokens": 16, "max_total_tokens": 1024} | settings
+    )
+    shard, weights = shard_of(read_decoder_config(checkpoint.config)), Weights(checkpoint.weight_files())
+    return load_runner(shard, lambda: weights, card or open_card(0), 1024, settings, Group())[0]

@@ -2,7 +2,7 @@
 
 from common.generation import Choice, Progress, Tokens
 from workers.engine.paged_cache import PagedCache
-from workers.engine.runner import Sampled
+from workers.engine.runner import OutOfMemoryError, Sampled
 
 
 def next_token(tokens):
@@ -22,6 +22,8 @@ class PagedRunner:
 
     It speculates: a step yields `yields()` tokens, and fills the rest of its lookahead with wrong guesses.
     """
+
+    overlaps = False
 
     def __init__(self, blocks, block_tokens, yields=lambda: 1, lookahead=0):
         self.cache, self.lookahead = PagedCache(blocks, block_tokens), lookahead
@@ -53,7 +55,7 @@ class PagedRunner:
 class PerSequenceRunner:
     """The other kind of cache, as libraries that keep one for each sequence need it."""
 
-    lookahead = 0
+    lookahead, overlaps = 0, False
 
     def __init__(self, capacity):
         self.cache, self.capacity, self._held = self, capacity, {}
@@ -90,3 +92,33 @@ class PerSequenceRunner:
 
 def choice_of(sampling, progress=None):
     return Choice("request", "m", Tokens([1]), sampling, 0, progress or Progress())
+
+
+class OverlappingRunner:
+    """As a GPU's: it goes on from its own last tokens, and runs out of memory whenever `fails()`."""
+
+    lookahead, overlaps = 0, True
+
+    def __init__(self, blocks, block_tokens, fails=lambda: False):
+        self.cache, self._fails, self._memory, self._drawn = PagedCache(blocks, block_tokens), fails, {}, {}
+
+    def submit(self, batch):
+        last, self._drawn = self._drawn, {}
+        self._check_memory()
+        for chunk in batch:
+            sequence, blocks = chunk.sequence, self.cache.blocks(chunk.sequence)
+            slots = [(block, place) for block in blocks for place in range(self.cache.block_tokens)]
+            tokens = sequence.token_ids[: chunk.stop] + [last.get(sequence)] * (chunk.stop - len(sequence.token_ids))
+            self._memory |= {slots[at]: tokens[: at + 1] for at in range(chunk.start, chunk.stop)}
+            assert all(self._memory[slots[at]] == tokens[: at + 1] for at in range(chunk.stop)) and None not in tokens
+            self._drawn |= {sequence: next_token(tokens)} if chunk.samples else {}
+        return [Sampled([self._drawn[chunk.sequence]] if chunk.samples else []) for chunk in batch]
+
+    def collect(self, results):
+        self._check_memory()
+        return results
+
+    def _check_memory(self):
+        if self._fails():
+            self._drawn = {}
+            raise OutOfMemoryError

@@ -4,12 +4,14 @@ import logging
 import pkgutil
 import sys
 from collections.abc import Callable
+from typing import Any
 
 from common.errors import SetupError, first_line
 from workers.backends.encoder.recipe import is_encoder
 from workers.backends.mlx.worker import check_model as check_mlx_model
 from workers.backends.mlx.worker import is_apple_silicon
 from workers.base import BaseModelWorker
+from workers.gpus import has_nvidia_gpu, obstacle_to_our_kernels
 from workers.models.checkpoint import Checkpoint
 from workers.settings import WorkerSettings
 from workers.sources import open_model
@@ -19,6 +21,7 @@ logger = logging.getLogger(__name__)
 # Imported by name, so that a worker needs only its own backend's libraries.
 _WORKERS = {
     "cpu": "workers.backends.cpu.worker:CpuWorker",
+    "cuda": "workers.backends.cuda.worker:CudaWorker",
     "mlx": "workers.backends.mlx.worker:MlxWorker",
     "transformers": "workers.backends.transformers.worker:TransformersWorker",
     "encoder": "workers.backends.encoder.worker:EncoderWorker",
@@ -63,17 +66,30 @@ def choose_backend(checkpoint: Checkpoint, settings: WorkerSettings) -> tuple[st
     if has_nvidia_gpu():
         from workers.backends.attached.vllm import find_vllm
 
-        if (method := (config.get("quantization_config") or {}).get("quant_method")) in _FOR_VLLM and find_vllm():
+        method = (config.get("quantization_config") or {}).get("quant_method")
+        if method in _FOR_VLLM and settings.nnodes == 1 and find_vllm():
             return "vllm", f"which has GPU kernels for {method}"
-        return "transformers", "which uses this machine's GPU"
+        if obstacle := obstacle_to_our_kernels():
+            return "transformers", f"which uses this machine's GPU; the faster cuda backend needs {obstacle}"
+        return _decoder_on("cuda", config, "the fastest on an NVIDIA GPU")
+    return _decoder_on("cpu", config, "the fastest without a GPU")
 
+
+def follower_class(settings: WorkerSettings) -> str:
+    """For a node other than 0, which runs no worker of its own."""
+    checkpoint = open_model(settings)
+    backend = choose_backend(checkpoint, settings)[0] if settings.backend == "auto" else settings.backend
+    return _WORKERS[_own_kind(backend, checkpoint, settings)]
+
+
+def _decoder_on(backend: str, config: dict[str, Any], reason: str) -> tuple[str, str]:
     from workers.models.config import read_decoder_config
 
     try:
         read_decoder_config(config, warns=False)
     except SetupError as error:
-        return "transformers", f"since the faster cpu backend refuses it ({str(error).partition('. ')[0]})"
-    return "cpu", "the fastest without a GPU"
+        return "transformers", f"since the faster {backend} backend refuses it ({str(error).partition('. ')[0]})"
+    return backend, reason
 
 
 def _can_see(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
@@ -89,20 +105,14 @@ def _can_see(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
     return True
 
 
-def has_nvidia_gpu() -> bool:
-    import torch
-
-    return torch.cuda.is_available()
-
-
 def _worker_class(kind: str) -> Callable[..., BaseModelWorker]:
     found: Callable[..., BaseModelWorker] = pkgutil.resolve_name(_WORKERS[kind])
     return found
 
 
 def _own_kind(backend: str, checkpoint: Checkpoint, settings: WorkerSettings) -> str:
-    if settings.tensor_parallel_size > 1:
-        raise SetupError(f"The {backend} backend has no tensor parallelism. Use --backend vllm, or leave the flag out.")
+    if settings.tensor_parallel_size > 1 and backend not in ("cpu", "cuda"):
+        raise SetupError(f"The {backend} backend has no tensor parallelism. Use cuda, cpu or vllm, or leave it out.")
     if not is_encoder(checkpoint):
         return backend
     if backend != "transformers":

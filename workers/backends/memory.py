@@ -1,8 +1,8 @@
 """Whether a model fits, and how large its cache may be."""
 
 from common.errors import SetupError
-from workers.progress import readable_size
 from workers.settings import WorkerSettings
+from workers.sizes import readable_size
 
 _WORKING_BYTES = 384 << 20  # activations, logits, and compiling kernels
 _SMALLEST_CACHE = 256  # tokens

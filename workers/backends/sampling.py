@@ -25,6 +25,7 @@ Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
 
 GREEDY_BELOW = 1e-5
+NOT_FINITE = "The model computed values that are not finite; its weights may be damaged."
 _GOLDEN = 0x9E3779B97F4A7C15
 _MASK = 2**64 - 1
 
@@ -38,7 +39,7 @@ def sample(logits: Floats, sequence: Sequence) -> Sampled:
     scores = _adjusted(logits, sequence)
     token_id = int(scores.argmax())  # the first NaN, if there is one
     if not np.isfinite(scores[token_id]):
-        return Sampled(fault="The model computed values that are not finite; its weights may be damaged.")
+        return Sampled(fault=NOT_FINITE)
     if (temperature := options.temperature or 0) >= GREEDY_BELOW:
         # The floor keeps weights from becoming subnormal, which is slow; no draw could pick such a token.
         weights = np.exp(np.maximum((scores - scores[token_id]) / np.float32(temperature), -64))
@@ -60,11 +61,22 @@ def score_prompt(rows: Iterable[Floats], sequence: Sequence, positions: range) -
 
 def uniforms(seed: int, choice: int, position: int, ids: Ids) -> Floats:
     """A number strictly between 0 and 1 for each token id, from SplitMix64 steps."""
+    bits = _mix((ids.astype(np.uint64) + 1) * _GOLDEN + hash_key(seed, choice, position)) >> 41
+    return np.asarray((bits.astype(np.float32) + 0.5) / 2**23)
+
+
+def hash_key(seed: int, choice: int, position: int) -> int:
     key = 0
     for part in (seed, choice, position):
         key = _mix(key + (part + 1) * _GOLDEN & _MASK)
-    bits = _mix((ids.astype(np.uint64) + 1) * _GOLDEN + key) >> 41
-    return np.asarray((bits.astype(np.float32) + 0.5) / 2**23)
+    return key
+
+
+def biases_of(sequence: Sequence) -> tuple[Ids, Floats]:
+    if sequence not in _biases:
+        table = sequence.sampling.logit_bias
+        _biases[sequence] = np.array([*table]), np.array([*table.values()], np.float32)
+    return _biases[sequence]
 
 
 def _mix(state: Any) -> Any:
@@ -76,9 +88,7 @@ def _mix(state: Any) -> Any:
 def _adjusted(logits: Floats, sequence: Sequence) -> Floats:
     options, scores = sequence.sampling, logits.copy()
     if options.logit_bias:
-        if sequence not in _biases:
-            _biases[sequence] = np.array([*options.logit_bias]), np.array([*options.logit_bias.values()], np.float32)
-        biased, amounts = _biases[sequence]
+        biased, amounts = biases_of(sequence)
         scores[biased] += amounts
     if sequence.constraint:
         mask = np.frombuffer(sequence.constraint.allowed(), np.uint8)

@@ -2,16 +2,15 @@
 
 import asyncio
 import threading
-import time
 from collections.abc import AsyncGenerator, Callable
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from common.status import Activity
-from workers.engine.pace import Pace
 from workers.engine.runner import Runner
 from workers.engine.scheduler import Advance, Scheduler
 from workers.engine.sequence import Sequence
+from workers.engine.stepper import Stepper
 
 STUCK_SECONDS = 120.0  # steps are sized to take two at the most
 
@@ -79,19 +78,11 @@ class Engine:
             self._loop.call_soon_threadsafe(outcome.set_exception, error)
 
     def _serve(self, runner: Runner[Any]) -> NoReturn:
-        scheduler, pace, steps = Scheduler(runner.cache, runner.lookahead), Pace(), 0
+        stepper = Stepper(runner, self._max_prefill_tokens)
         while True:
-            counts = Activity(steps=steps, used_tokens=runner.cache.used, preemptions=scheduler.preemptions)
-            self.activity = pace.speeds.stated_in(counts)
-            if scheduler.is_idle or not self._inbox.empty():
+            self.activity = stepper.activity
+            if stepper.is_idle or not self._inbox.empty():
                 change, sequence = self._inbox.get()
-                change(scheduler, sequence)
-                continue
-            budget = pace.prefill_budget(self._max_prefill_tokens, beside_streams=scheduler.is_decoding)
-            batch = scheduler.schedule(budget)
-            started = time.perf_counter()
-            results = runner.collect(runner.submit(batch))
-            pace.measure(batch, time.perf_counter() - started)
-            steps += 1
-            if advances := scheduler.record(batch, results):
+                change(stepper.scheduler, sequence)
+            elif advances := stepper.step():
                 self._loop.call_soon_threadsafe(self._deliver, advances)

@@ -18,16 +18,16 @@ class _Table:
 class PagedCache:
     def __init__(self, blocks: int, block_tokens: int) -> None:
         self._pool = BlockPool(blocks)
-        self._block_tokens = block_tokens
+        self.block_tokens = block_tokens
         self._tables: dict[Sequence, _Table] = {}
 
     @property
     def capacity(self) -> int:
-        return self._pool.size * self._block_tokens
+        return self._pool.size * self.block_tokens
 
     @property
     def used(self) -> int:
-        return (self._pool.size - self._pool.available) * self._block_tokens
+        return (self._pool.size - self._pool.available) * self.block_tokens
 
     def blocks(self, sequence: Sequence) -> list[int]:
         return self._tables[sequence].blocks
@@ -48,9 +48,9 @@ class PagedCache:
             return False
         for block in found:
             self._pool.hold(block)
-        self._extend_keys(keys, sequence, len(sequence.token_ids) // self._block_tokens)
+        self._extend_keys(keys, sequence, len(sequence.token_ids) // self.block_tokens)
         self._tables[sequence] = _Table(found, keys, published=len(found))
-        sequence.computed = len(found) * self._block_tokens
+        sequence.computed = len(found) * self.block_tokens
         return self.grow(sequence, room)
 
     def grow(self, sequence: Sequence, room: int) -> bool:
@@ -62,7 +62,7 @@ class PagedCache:
         return True
 
     def commit(self, sequence: Sequence, tokens: int) -> None:
-        table, full = self._tables[sequence], tokens // self._block_tokens
+        table, full = self._tables[sequence], tokens // self.block_tokens
         self._extend_keys(table.keys, sequence, full)
         for index in range(table.published, full):
             self._pool.publish(table.blocks[index], table.keys[index])
@@ -74,13 +74,13 @@ class PagedCache:
             self._pool.release(block)
 
     def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self._block_tokens)
+        return -(-tokens // self.block_tokens)
 
     def _find_prefix(self, sequence: Sequence) -> tuple[list[int], list[bytes]]:
         """The leading blocks that are cached, and their keys, with that of the first one missing."""
         found: list[int] = []
         keys: list[bytes] = []
-        for index in range(sequence.reusable // self._block_tokens):
+        for index in range(sequence.reusable // self.block_tokens):
             self._extend_keys(keys, sequence, index + 1)
             if (block := self._pool.find(keys[index])) is None:
                 break
@@ -89,5 +89,5 @@ class PagedCache:
 
     def _extend_keys(self, keys: list[bytes], sequence: Sequence, count: int) -> None:
         for index in range(len(keys), count):
-            tokens = array("q", sequence.token_ids[index * self._block_tokens : (index + 1) * self._block_tokens])
+            tokens = array("q", sequence.token_ids[index * self.block_tokens : (index + 1) * self.block_tokens])
             keys.append(hashlib.sha256((keys[-1] if keys else b"") + tokens.tobytes()).digest())

@@ -41,6 +41,10 @@ class Sampled:
     fault: str | None = None  # why this sequence cannot go on; the rest of the batch is unharmed
 
 
+class OutOfMemoryError(Exception):
+    """From `submit` or `collect`: every step that has not been collected is void, and the runner can go on."""
+
+
 class Runner(Protocol[Handle]):
     """Built and called on the engine's thread alone."""
 
@@ -50,6 +54,10 @@ class Runner(Protocol[Handle]):
     @property
     def lookahead(self) -> int:
         """How many guessed tokens it may write beyond a chunk that samples, short of `max_length`."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether it is given each step before the last is collected. A chunk may then be that one's token."""
 
     def submit(self, batch: Batch) -> Handle:
         """Starts a step. A device that works by itself returns before it has finished.

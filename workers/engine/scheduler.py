@@ -1,5 +1,6 @@
 """Continuous batching: which tokens of which sequences the next step computes."""
 
+import math
 from bisect import insort
 from operator import attrgetter
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from common.generation import FinishReason
 from workers.engine.cache import Cache
 from workers.engine.runner import Batch, Chunk, Sampled
 from workers.engine.sequence import Logprobs, Sequence
+
+MOST_SCORED_TOKENS = 512  # in a step, as each has a row of logits
 
 _by_arrival = attrgetter("arrival")
 
@@ -25,11 +28,13 @@ class Advance(NamedTuple):
 class Scheduler:
     """Both lists are kept oldest first. Room is taken only from the youngest, so the oldest always advances."""
 
-    def __init__(self, cache: Cache, lookahead: int = 0) -> None:
+    def __init__(self, cache: Cache, lookahead: int = 0, *, overlaps: bool = False) -> None:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.preemptions = 0
+        self.most_running = math.inf
         self._cache = cache
+        self._overlaps = overlaps
         self._lookahead = lookahead
         self._in_flight: set[Chunk] = set()
 
@@ -49,6 +54,7 @@ class Scheduler:
         if sequence in self.running:
             self.running.remove(sequence)
             self._cache.release(sequence)
+            sequence.awaited = 0
             self._in_flight = {chunk for chunk in self._in_flight if chunk.sequence is not sequence}
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
@@ -60,12 +66,15 @@ class Scheduler:
         """
         self._grow_or_preempt()
         self._admit()
-        shares = {sequence: 1 for sequence in self.running if sequence.uncomputed == 1}
+        if any(sequence.unscored for sequence in self.running):
+            prefill_budget = min(prefill_budget, MOST_SCORED_TOKENS)
+        shares = {sequence: 1 for sequence in self.running if sequence.uncomputed == 1 and not _is_ending(sequence)}
         shares |= _share_out([sequence for sequence in self.running if sequence.uncomputed > 1], prefill_budget)
         batch = []
         for sequence, share in shares.items():
             start, sequence.computed = sequence.computed, sequence.computed + share
             batch.append(Chunk(sequence, start, sequence.computed, samples=not sequence.uncomputed))
+            sequence.awaited += self._overlaps and batch[-1].samples
         self._in_flight.update(batch)
         return batch
 
@@ -87,43 +96,59 @@ class Scheduler:
                 advances.append(advance)
         return advances
 
+    def step_back(self) -> None:
+        """After the device ran out of memory: what was in flight is to be done again, without the youngest."""
+        for chunk in self._in_flight:
+            chunk.sequence.computed, chunk.sequence.awaited = min(chunk.sequence.computed, chunk.start), 0
+        self._in_flight.clear()
+        if len(self.running) > 1:
+            self._preempt()
+        self.most_running = max(len(self.running), 1)
+
     def _extend(self, sequence: Sequence, result: Sampled) -> Advance:
         reason, kept = None, 0
+        sequence.awaited -= self._overlaps
         while kept < len(result.token_ids) and reason is None:
             reason = sequence.append(result.token_ids[kept])
             kept += 1
         # This rolls back wrong guesses, and a last position that yielded no token.
-        sequence.computed = len(sequence.token_ids) - 1
-        self._cache.commit(sequence, sequence.computed)
+        sequence.computed = len(sequence.token_ids) + sequence.awaited - 1
+        self._cache.commit(sequence, len(sequence.token_ids) - 1)
         if reason:
             self.remove(sequence)
         return Advance(sequence, result.token_ids[:kept], result.logprobs[:kept], reason, None)
 
     def _room_for(self, sequence: Sequence) -> int:
-        return min(len(sequence.token_ids) + self._lookahead, sequence.max_length)
+        return min(len(sequence.token_ids) + sequence.awaited + self._lookahead, sequence.max_length)
 
     def _grow_or_preempt(self) -> None:
         index = 0
         while index < len(self.running):
             if self._cache.grow(self.running[index], self._room_for(self.running[index])):
                 index += 1
-                continue
-            youngest = self.running[-1]
-            self.remove(youngest)
-            youngest.computed = 0
-            insort(self.waiting, youngest, key=_by_arrival)
-            self.preemptions += 1
+            else:
+                self._preempt()
+
+    def _preempt(self) -> None:
+        self.remove(youngest := self.running[-1])
+        youngest.computed = 0
+        insort(self.waiting, youngest, key=_by_arrival)
+        self.preemptions += 1
 
     def _admit(self) -> None:
         for sequence in list(self.waiting):
             if self._cache.is_prefix_coming(sequence):
                 continue
-            if not self._cache.admit(sequence, self._room_for(sequence)):
+            if len(self.running) >= self.most_running or not self._cache.admit(sequence, self._room_for(sequence)):
                 return  # no smaller one may overtake, or a large one could wait for ever
             if sequence.cached_tokens is None:
                 sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_by_arrival)
+
+
+def _is_ending(sequence: Sequence) -> bool:
+    return len(sequence.token_ids) + sequence.awaited >= sequence.max_length
 
 
 def _share_out(prefilling: list[Sequence], budget: int) -> dict[Sequence, int]:

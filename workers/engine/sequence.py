@@ -45,12 +45,13 @@ class Sequence:
     # Of the prompt from its second token on, complete before a token is sampled. None leaves it unscored.
     prompt_logprobs: list[Logprobs] | None = None
     computed: int = 0  # leading tokens whose keys and values are in the cache, or on their way
+    awaited: int = 0  # tokens that the device is drawing, and will go on from by itself
     cached_tokens: int | None = None  # of the prompt, found in the cache when it first ran
     arrival: int = field(default_factory=lambda: next(_arrivals))
 
     @property
     def uncomputed(self) -> int:
-        return len(self.token_ids) - self.computed
+        return len(self.token_ids) + self.awaited - self.computed
 
     @property
     def unscored(self) -> range:

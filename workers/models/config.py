@@ -92,12 +92,6 @@ class DecoderConfig:
     def layers(self) -> int:
         return len(self.windows)
 
-    @property
-    def matrix_parameters(self) -> int:
-        attention = 2 * (self.heads + self.kv_heads) * self.head_size
-        tables = self.vocab_size * (1 if self.tied_head else 2)
-        return self.hidden_size * (self.layers * (attention + 3 * self.mlp_size) + tables)
-
 
 def read_decoder_config(raw: Mapping[str, Any], *, warns: bool = True) -> DecoderConfig:
     family = str(raw.get("model_type"))

@@ -47,16 +47,17 @@ class Weights:
             raise SetupError(f"The tensor `{name}` is {self._dtypes[name]}. Use a checkpoint in {', '.join(DTYPES)}.")
         return _STORED_DTYPES[self._dtypes[name]]
 
-    def read(self, name: str, *shape: int) -> torch.Tensor:
+    def read(self, name: str, *shape: int, part: tuple[slice, ...] = (slice(None),)) -> torch.Tensor:
+        """`shape` is that of the whole, of which only `part` is read."""
         self.dtype(name)
         # Opened anew each time, so that pages already copied do not stay mapped and count as our memory.
         with _open(self._files[name]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if tensor.shape != shape:
-            raise SetupError(
-                f"The tensor `{name}` has shape {list(tensor.shape)}, but config.json calls for {list(shape)}. "
-                "Use the config.json that belongs to these weights."
-            )
+            if (found := (stored := file.get_slice(name)).get_shape()) != list(shape):
+                raise SetupError(
+                    f"The tensor `{name}` has shape {found}, but config.json calls for {list(shape)}. "
+                    "Use the config.json that belongs to these weights."
+                )
+            tensor: torch.Tensor = stored[part].contiguous()
         self._unread.discard(name)
         return tensor
 

@@ -30,7 +30,8 @@ AWQ = LLAMA | {"quantization_config": {"quant_method": "awq"}}
         ({"model_type": "bloom"}, "mac", "transformers"),
         ({"model_type": "gemma3", "vision_config": {}}, "mac", "transformers"),
         ({"model_type": "bert", "architectures": ["BertForSequenceClassification"]}, "mac", "transformers"),
-        (LLAMA, "gpu vllm", "transformers"),
+        (LLAMA, "gpu vllm", "cuda"),
+        (LLAMA, "old gpu", "transformers"),
         (AWQ, "gpu vllm", "vllm"),
         (AWQ, "gpu", "transformers"),
     ],
@@ -39,6 +40,7 @@ async def test_auto(tmp_path, monkeypatch, caplog, config, machine, backend):
     caplog.set_level("INFO")
     monkeypatch.setattr(choice, "is_apple_silicon", lambda: "mac" in machine)
     monkeypatch.setattr(choice, "has_nvidia_gpu", lambda: "gpu" in machine)
+    monkeypatch.setattr(choice, "obstacle_to_our_kernels", lambda: "a newer GPU" if "old" in machine else None)
     monkeypatch.setattr(vllm, "find_vllm", lambda: "vllm" if "vllm" in machine else None)
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert choice.create_worker(worker_settings(model_path=str(tmp_path))).backend == backend

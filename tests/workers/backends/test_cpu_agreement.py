@@ -11,51 +11,25 @@ import torch
 from llvmlite.binding import get_host_cpu_features
 from transformers import AutoTokenizer
 
-from tests.support.models import Run, cpu_runner, reference_greedy, reference_model, save_random_model
+from tests.support.models import (
+    FAMILIES,
+    Run,
+    cpu_runner,
+    random_prompt,
+    reference_greedy,
+    reference_model,
+    save_random_model,
+)
 from workers.engine.paged_cache import PagedCache
 
 TOLERANCE = 1e-3
 
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-MODELS = {
-    "llama, biases, sharded": {"attention_bias": True, "mlp_bias": True, "shard_size": "40KB"},
-    "llama 3, tied, bfloat16": {
-        "dtype": "bfloat16",
-        "tie_word_embeddings": True,
-        "head_dim": 32,
-        "rope_parameters": LLAMA3 | {"rope_theta": 500_000.0, "original_max_position_embeddings": 256},
-    },
-    "llama, ungrouped, linear": {"num_key_value_heads": 6, "rope_parameters": {"rope_type": "linear", "factor": 2.0}},
-    "mistral, window, float16": {"family": "mistral", "dtype": "float16", "sliding_window": 21},
-    "mistral, one kv head": {"family": "mistral", "sliding_window": None, "num_attention_heads": 15}
-    | {"num_key_value_heads": 1, "head_dim": 6},
-    "qwen2, some windows": {
-        "family": "qwen2",
-        "use_sliding_window": True,
-        "sliding_window": 40,
-        "max_window_layers": 1,
-    },
-    "qwen2, yarn, tied": {"family": "qwen2", "rope_parameters": YARN, "tie_word_embeddings": True, "dtype": "float16"},
-    "qwen3, bfloat16": {"family": "qwen3", "dtype": "bfloat16", "head_dim": 24},
-    "qwen3, tuned yarn, biases": {
-        "family": "qwen3",
-        "head_dim": 48,
-        "attention_bias": True,
-        "rope_parameters": YARN | {"beta_fast": 16.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5},
-    },
-}
 
-
-def random_prompt(length, seed=0):
-    return random.Random(seed).choices(range(203), k=length)
-
-
-@pytest.fixture(scope="module", params=["SmolLM2-135M", *MODELS])
+@pytest.fixture(scope="module", params=["SmolLM2-135M", *FAMILIES])
 def model(request, tmp_path_factory, smol_folder):
     """Its folder, a short prompt and one of 2,000 tokens."""
-    if request.param in MODELS:
-        folder = save_random_model(tmp_path_factory.mktemp("model"), **MODELS[request.param])
+    if request.param in FAMILIES:
+        folder = save_random_model(tmp_path_factory.mktemp("model"), **FAMILIES[request.param])
         return folder, random_prompt(9), random_prompt(2000)
     tokenizer, rng = AutoTokenizer.from_pretrained(smol_folder), random.Random(0)
     question = [{"role": "user", "content": "Why is the sky blue?"}]
@@ -142,7 +116,7 @@ needs_avx2 = pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason=
 
 @needs_avx2
 def test_avx2_gives_the_same_bits_from_kernels_cached_between_starts(tmp_path):
-    folder = save_random_model(tmp_path / "model", **MODELS["qwen3, bfloat16"])
+    folder = save_random_model(tmp_path / "model", **FAMILIES["qwen3, bfloat16"])
     prompts = [random_prompt(length) for length in (1, 4, 45)]
     for expected_compilations in (1, 0):
         logits, compiled = run_as_on("haswell", "+avx2,+fma,+f16c", folder, prompts, tmp_path)

@@ -5,8 +5,10 @@ from common.errors import SetupError
 from tests.support.cluster import worker_settings
 from tests.support.models import Run, cpu_runner, save_random_model
 from workers.backends.cpu.device import cache_bytes_per_token
-from workers.backends.cpu.loading import load_runner
+from workers.backends.cpu.worker import CpuWorker
 from workers.models.config import read_decoder_config
+from workers.models.sharding import shard_of
+from workers.parallel.group import Group
 from workers.sources import open_checkpoint
 
 GIB = 2**30
@@ -21,8 +23,8 @@ def capacity(folder, monkeypatch, free, context_length=10**6, **settings):
     monkeypatch.setattr("workers.machine.available_memory", lambda: free)
     checkpoint = open_checkpoint(str(folder))
     config = read_decoder_config(checkpoint.config)
-    tokens = load_runner(checkpoint, config, context_length, worker_settings(**settings))[0].cache.capacity
-    return tokens, tokens * cache_bytes_per_token(config)
+    tokens = CpuWorker.load_rank(worker_settings(**settings), checkpoint, context_length, Group())[0].cache.capacity
+    return tokens, tokens * cache_bytes_per_token(shard_of(config))
 
 
 def test_the_cache_is_sized_from_free_memory(folder, monkeypatch):

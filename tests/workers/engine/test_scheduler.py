@@ -5,9 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import new_sequence
-from tests.support.runners import PagedRunner, PerSequenceRunner, expected_reply
+from tests.support.runners import OverlappingRunner, PagedRunner, PerSequenceRunner, expected_reply
 from workers.engine.runner import Sampled
-from workers.engine.scheduler import Scheduler
+from workers.engine.scheduler import MOST_SCORED_TOKENS, Scheduler
+from workers.engine.stepper import Stepper
 
 # Few distinct tokens and a choice of beginnings, so that prefixes are often shared.
 prompts = st.builds(
@@ -94,6 +95,44 @@ def test_any_traffic_gets_the_right_replies_from_a_paged_cache(
 def test_any_traffic_gets_the_right_replies_from_a_cache_for_each_sequence(plan, capacity, budget):
     for overlap in (False, True):
         play(PerSequenceRunner(capacity), plan, budget, overlap)
+
+
+@given(
+    st.lists(requests, min_size=1, max_size=10),
+    st.integers(1, 5),
+    st.integers(0, 6),
+    st.integers(1, 20),
+    st.sets(st.integers(0, 60), max_size=4),
+)
+def test_any_traffic_survives_overlapped_steps_and_running_out_of_memory(plan, block_tokens, spare, budget, failures):
+    calls = itertools.count()
+    runner = OverlappingRunner(-(-LONGEST // block_tokens) + spare, block_tokens, lambda: next(calls) in failures)
+    stepper, advances = Stepper(runner, budget), []
+    sequences = [new_sequence(each["prompt"], each["length"], stop_token_ids=each["stops"]) for each in plan]
+    for now in range(5000):
+        for request, sequence in zip(plan, sequences, strict=True):
+            if request["arrives"] == now:
+                stepper.scheduler.add(sequence)
+            if request["leaves_after"] == now - request["arrives"]:
+                stepper.scheduler.remove(sequence)
+        if stepper.is_idle and now > 12:
+            break
+        advances += stepper.step()
+    assert stepper.is_idle and runner.cache.used == 0
+    for request, sequence in zip(plan, sequences, strict=True):
+        own = [advance for advance in advances if advance.sequence is sequence]
+        reply = [token for advance in own for token in advance.token_ids]
+        expected = expected_reply(request["prompt"], request["length"], request["stops"])
+        has_failed = any(advance.fault for advance in own)
+        assert reply == (expected if request["leaves_after"] is None and not has_failed else expected[: len(reply)])
+        assert not has_failed or budget >> len(failures) <= 1
+
+
+def test_a_step_scores_only_so_many_tokens():
+    sequence = new_sequence([1] * 2000, 1)
+    sequence.prompt_logprobs = []
+    (chunk,) = started(PagedRunner(600, 4), sequence).schedule(4096)
+    assert len(chunk.scored) == MOST_SCORED_TOKENS
 
 
 def started(runner, *sequences):

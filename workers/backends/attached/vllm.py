@@ -19,7 +19,7 @@ from common.children import describe_exit
 from common.errors import SetupError
 from common.programs import program_process
 from workers.backends.attached.worker import AttachedWorker
-from workers.settings import WorkerSettings
+from workers.settings import DEFAULT_GPU_SHARE, WorkerSettings
 
 logger = logging.getLogger(__name__)
 
@@ -39,11 +39,13 @@ def serve_arguments(settings: WorkerSettings, port: int) -> list[str]:
     for argument in settings.vllm_arguments:
         if (flag := argument.partition("=")[0].replace("_", "-")) in _OURS:
             raise SetupError(f"Muster sets vLLM's {flag} itself, to attach it. Leave that out after `--`.")
+    share = settings.gpu_memory_utilization
     mapped = {
         "--host": _HOST,
         "--port": port,
         "--revision": settings.revision,
         "--tensor-parallel-size": settings.tensor_parallel_size,
+        "--gpu-memory-utilization": None if share == DEFAULT_GPU_SHARE else share,
         "--max-model-len": settings.context_length,
         "--max-num-seqs": settings.limit,
         "--dtype": None if settings.dtype == "auto" else settings.dtype,

@@ -13,8 +13,9 @@ from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
 from workers.backends.cpu.kernels.team import Board
 from workers.backends.cpu.kernels.tiles import PANEL
 from workers.backends.cpu.packing import Packer, padded_vector, round_up, unpack_rows, untouched_memory
-from workers.models.config import DecoderConfig
 from workers.models.decoder import AttentionWeights, Linear, MlpWeights
+from workers.models.sharding import Shard
+from workers.parallel.group import Group
 
 
 class Step(NamedTuple):
@@ -27,25 +28,29 @@ class Step(NamedTuple):
     sampled: Ints  # the tokens whose logits are wanted
 
 
-def cache_bytes_per_token(config: DecoderConfig) -> int:
-    return 4 * config.layers * config.kv_heads * (config.head_size + round_up(config.head_size, LANES))
+def cache_bytes_per_token(shard: Shard) -> int:
+    size = shard.config.head_size
+    return 4 * shard.config.layers * len(shard.kv_heads) * (size + round_up(size, LANES))
 
 
 class CpuDevice:
-    def __init__(self, config: DecoderConfig, dtype: torch.dtype | None, blocks: int, board: Board) -> None:
-        self._config = config
+    def __init__(self, shard: Shard, dtype: torch.dtype | None, blocks: int, board: Board, group: Group) -> None:
+        self._shard = shard
+        self._config = shard.config
+        self._group = group
         self._packer = Packer(dtype)
         self._blocks = blocks
         self._board = board
 
     def embedding(self, table: torch.Tensor) -> Callable[[Step], Floats]:
         self._embedding = packed = self._packer.pack(Linear(table))
-        size = self._config.hidden_size
+        size, own = self._config.hidden_size, self._shard.vocabulary
 
         def embed(step: Step) -> Floats:
             hidden = np.zeros((len(step.token_ids), round_up(size, PANEL)), np.float32)
-            hidden[:, :size] = unpack_rows(packed, step.token_ids)
-            return hidden
+            is_own = (step.token_ids >= own.start) & (step.token_ids < own.stop)
+            hidden[is_own, :size] = unpack_rows(packed, step.token_ids[is_own] - own.start)
+            return self._summed(hidden)
 
         return embed
 
@@ -61,11 +66,12 @@ class CpuDevice:
         keys = self._cache_pages(config.head_size, BLOCK_TOKENS)
         values = self._cache_pages(BLOCK_TOKENS, round_up(config.head_size, LANES))
         window = config.windows[layer] or config.context_length
+        heads, is_first = len(self._shard.heads), self._shard.is_first
 
         def attention_block(hidden: Floats, step: Step) -> Floats:
             places = (step.positions, step.slots, step.rotation, step.tiles, step.tables)
-            add_attention(self._board, hidden, packed, (keys, values), config.heads, window, places)
-            return hidden
+            add_attention(self._board, hidden, packed, (keys, values), heads, window, places, is_first)
+            return self._summed(hidden)
 
         return attention_block
 
@@ -74,8 +80,8 @@ class CpuDevice:
         gated, down = self._packer.pack_gated(weights.gate, weights.up), self._packer.pack(weights.down)
 
         def mlp_block(hidden: Floats) -> Floats:
-            add_mlp(self._board, hidden, norm, gated, down)
-            return hidden
+            add_mlp(self._board, hidden, norm, gated, down, self._shard.is_first)
+            return self._summed(hidden)
 
         return mlp_block
 
@@ -85,13 +91,19 @@ class CpuDevice:
 
         def logits(hidden: Floats, step: Step) -> Floats:
             padded = normed_product(self._board, hidden[step.sampled], scale, packed, WRITE)
-            return padded[:, : self._config.vocab_size]
+            own = torch.from_numpy(padded[:, : len(self._shard.vocabulary)])
+            return self._group.joined(own, self._shard.vocabulary_share).numpy()[:, : self._config.vocab_size]
 
         return logits
+
+    def _summed(self, hidden: Floats) -> Floats:
+        if self._group.size > 1:
+            self._group.sum(torch.from_numpy(hidden))
+        return hidden
 
     def _norm(self, weight: torch.Tensor) -> Norm:
         return padded_vector(weight), self._config.hidden_size, self._config.norm_epsilon
 
     def _cache_pages(self, rows: int, columns: int) -> Floats:
-        shape = (self._blocks, self._config.kv_heads, rows, columns)
+        shape = (self._blocks, len(self._shard.kv_heads), rows, columns)
         return untouched_memory(4 * int(np.prod(shape)), huge_pages=False).view(np.float32).reshape(shape)

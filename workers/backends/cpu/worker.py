@@ -1,20 +1,11 @@
-from typing import Any
-
-from workers.engine.runner import Runner
-from workers.engine_worker import EngineWorker, ModelSizes
+from workers.backends.decoder_worker import DecoderWorker, Loading, RankRunner
 
 
-class CpuWorker(EngineWorker):
+class CpuWorker(DecoderWorker):
     backend = "cpu"
 
-    def inspect(self) -> ModelSizes:
-        from workers.models.config import read_decoder_config
-
-        self._config = read_decoder_config(self._checkpoint.config)
-        return ModelSizes(self._config.vocab_size, self._config.context_length)
-
-    def load_runner(self, context_length: int) -> Runner[Any]:
+    @staticmethod
+    def load_share(loading: Loading) -> tuple[RankRunner, str]:
         from workers.backends.cpu.loading import load_runner
 
-        runner, self._precision = load_runner(self._checkpoint, self._config, context_length, self.settings)
-        return runner
+        return load_runner(loading)

@@ -20,6 +20,7 @@ _FEWEST_TOKEN_BYTES = 1024  # for a recurrent model, whose state does not grow
 
 class LibraryRunner(Generic[State]):
     lookahead = 0
+    overlaps = False
 
     def __init__(self, model: LibraryModel[State], cache_tokens: int, overhead: int = PADDING_TOKENS) -> None:
         self._model = model

@@ -29,7 +29,9 @@ def add_attention(
     heads: int,
     window: int,
     places: tuple[Ints, Ints, Floats, Ints, Ints],
+    keeps_hidden: bool,
 ) -> None:
+    """Of several ranks, only one `keeps_hidden`, since their results are summed."""
     norm, qkv, head_norms, output = weights
     keys, values = cache
     positions, slots, rotation, tiles, tables = places
@@ -40,9 +42,12 @@ def add_attention(
     rotate_and_store(board, queries, projected, head_norms, norm[2], rotation, slots, keys, values)
     mixed = np.empty((len(hidden), heads * size), np.float32)
     attend(board, mixed, queries, keys, values, positions, tiles, tables, window)
-    project(board, hidden, mixed, output[0], output[1], ADD)
+    project(board, hidden, mixed, output[0], output[1], ADD if keeps_hidden else WRITE)
 
 
 @kernel
-def add_mlp(board: Board, hidden: Floats, norm: Norm, gated: PackedLinear, down: PackedLinear) -> None:
-    project(board, hidden, normed_product(board, hidden, norm, gated, GATE), down[0], down[1], ADD)
+def add_mlp(
+    board: Board, hidden: Floats, norm: Norm, gated: PackedLinear, down: PackedLinear, keeps_hidden: bool
+) -> None:
+    inner = normed_product(board, hidden, norm, gated, GATE)
+    project(board, hidden, inner, down[0], down[1], ADD if keeps_hidden else WRITE)

@@ -1,0 +1,283 @@
+"""Checks the cuda backend against transformers, and times it beside that and beside what the card could do at best.
+
+    python scripts/bench/gpu.py [qwen3-0.6b] [llama-3.1-8b]
+
+It needs no network and no install: only torch, Triton, transformers, safetensors, numpy and msgspec. The weights are
+random, in the shapes of those models; the larger takes about 45 GiB. `TRITON_INTERPRET=1 ... tiny` tries the script
+itself without a GPU, and its figures mean nothing.
+"""
+
+import argparse
+import random
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from common.errors import SetupError
+from common.generation import Sampling
+from workers.backends.cuda.card import Card, check_cards, open_card
+from workers.backends.cuda.device import cache_bytes_per_token
+from workers.backends.cuda.loading import load_runner
+from workers.backends.cuda.runner import CudaRunner
+from workers.engine.scheduler import Advance
+from workers.engine.sequence import Sequence
+from workers.engine.stepper import Stepper
+from workers.models.config import read_decoder_config
+from workers.models.sharding import Shard, shard_of
+from workers.parallel.group import Group
+from workers.settings import GPU_DEFAULTS, WorkerSettings
+
+_NAMES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+    "max_position_embeddings",
+)
+_LLAMA_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
+    "qwen3-0.6b": (
+        "qwen3",
+        (151_936, 1024, 3072, 28, 16, 8, 128, 40_960),
+        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+    ),
+    "llama-3.1-8b": (
+        "llama",
+        (128_256, 4096, 14_336, 32, 32, 8, 128, 131_072),
+        {"rms_norm_eps": 1e-5, "rope_parameters": _LLAMA_ROPE},
+    ),
+    "tiny": ("qwen3", (256, 64, 128, 1, 4, 2, 16, 256), {}),
+}
+# Rounding alone moves both sides, so ours may be this many times as far from float32 as transformers' own 16 bits are.
+TOLERANCE = 1.5
+
+Timings = list[list[float]]  # for each prompt, the seconds to each of its tokens
+
+
+class Workload(NamedTuple):
+    streams: tuple[int, ...] = (1, 32, 256)
+    prompt: int = 128
+    reply: int = 128
+    long_prompts: int = 4
+    long_prompt: int = 2048
+    scored: int = 300
+    rounds: int = 3
+    matrix: int = 8192
+
+
+TINY = Workload(streams=(1, 3), prompt=8, reply=4, long_prompts=1, long_prompt=40, scored=20, rounds=1, matrix=128)
+
+
+class Tensors:
+    """A model's tensors, read as a checkpoint's are."""
+
+    def __init__(self, model: Any) -> None:
+        self._tensors = model.state_dict()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def dtype(self, name: str) -> torch.dtype:
+        return self._tensors[name].dtype
+
+    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> torch.Tensor:
+        return self._tensors[name][part]
+
+    def refuse_unread(self) -> None:
+        pass
+
+
+def seconds_of(card: Card, work: Callable[[], object], rounds: int) -> float:
+    """The median, after one run to warm up."""
+    taken = []
+    for _ in range(rounds + 1):
+        started = time.perf_counter()
+        work()
+        card.download(torch.zeros(1, device=card.device))()
+        taken.append(time.perf_counter() - started)
+    return statistics.median(taken[1:])
+
+
+def rates_of(card: Card, dtype: torch.dtype, size: int) -> tuple[float, float]:
+    """Bytes a second of a copy, counting both ways, and operations a second of a matrix product."""
+    source, target = torch.randn(2, 8 * size * size, dtype=dtype, device=card.device)
+    left, right = source[: 2 * size * size].view(2, size, size)
+    copying = seconds_of(card, lambda: [target.copy_(source) for _ in range(20)], 5)
+    multiplying = seconds_of(card, lambda: [(left @ right).shape for _ in range(20)], 5)
+    return 40 * source.nbytes / copying, 40 * size**3 / multiplying
+
+
+def prompts_of(count: int, length: int, vocab_size: int) -> list[list[int]]:
+    return [random.choices(range(vocab_size), k=length) for _ in range(count)]  # new each time, and so in no cache
+
+
+def generate(stepper: Stepper, prompts: list[list[int]], tokens: int, *, scores: bool = False) -> Iterator[Advance]:
+    sampling = Sampling(seed=0, logprobs=0 if scores else None)
+    for prompt in prompts:
+        sizes = {"prompt_length": len(prompt), "max_length": len(prompt) + tokens}
+        stepper.scheduler.add(
+            Sequence(token_ids=[*prompt], sampling=sampling, prompt_logprobs=[] if scores else None, **sizes)
+        )
+    while not stepper.is_idle:
+        yield from stepper.step()
+
+
+def time_ours(stepper: Stepper, prompts: list[list[int]], tokens: int) -> Timings:
+    started, times = time.perf_counter(), defaultdict(list)
+    for advance in generate(stepper, prompts, tokens):
+        times[advance.sequence].append(time.perf_counter() - started)
+    return list(times.values())
+
+
+def time_transformers(model: Any, prompts: list[list[int]], tokens: int) -> Timings:
+    """By its own timestamps, which leave out its starting and warming up."""
+    options = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
+    results = model.generate_batch(prompts, options, progress_bar=False, record_timestamps=True).values()
+    started = min(result.lifespan[0] for result in results)
+    return [[stamp - started for stamp in result.timestamps] for result in results]
+
+
+@torch.no_grad()
+def agrees(model: Any, stepper: Stepper, work: Workload) -> bool:
+    """On a prompt's tokens, which are prefilled, and on those of a reply, which are decoded from a graph."""
+    advances = list(generate(stepper, prompts_of(1, work.scored, model.config.vocab_size), work.reply, scores=True))
+    sequence = advances[0].sequence
+    ours = torch.tensor([each.chosen for each in sequence.prompt_logprobs + [own.logprobs[0] for own in advances]])
+    ids = torch.tensor([sequence.token_ids], device=model.device)
+
+    def scores() -> torch.Tensor:
+        return model(ids[:, :-1]).logits[0].float().log_softmax(1).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+    narrow = scores()
+    hooks = [hook for module in model.modules() for hook in _widened_while_it_runs(module)]
+    exact = scores()
+    for hook in hooks:
+        hook.remove()
+    parts = {"prompt": slice(work.scored - 1), "reply": slice(work.scored - 1, None)}
+    errors = {
+        name: [(each - exact)[part].abs().mean().item() for each in (ours, narrow)] for name, part in parts.items()
+    }
+    for name, (own, theirs) in errors.items():
+        print(
+            f"The {name}'s log probabilities are {own:.4f} from float32's on average; transformers' are {theirs:.4f}."
+        )
+    return all(own <= TOLERANCE * theirs + 1e-3 for own, theirs in errors.values())
+
+
+def _widened_while_it_runs(module: torch.nn.Module) -> list[Any]:
+    """Float32 a module at a time: the whole model would not fit."""
+    if (weight := module._parameters.get("weight")) is None:
+        return []
+
+    def convert(dtype: torch.dtype, *_: object) -> None:
+        weight.data = weight.data.to(dtype)
+
+    return [
+        module.register_forward_pre_hook(partial(convert, torch.float32)),
+        module.register_forward_hook(partial(convert, weight.dtype)),
+    ]
+
+
+def speeds_of(run: Callable[[list[list[int]], int], Timings], work: Workload, vocab_size: int) -> list[float]:
+    """Tokens a second of decoding, once every stream has begun, for each number of streams; then of prefill."""
+
+    def speed(count: int, length: int, tokens: int) -> float:
+        timings = run(prompts_of(count, length, vocab_size), tokens)
+        assert list(map(len, timings)) == [tokens] * count
+        all_begun, ended = max(own[0] for own in timings), max(own[-1] for own in timings)
+        if tokens == 1:
+            return count * length / ended
+        return sum(stamp > all_begun for own in timings for stamp in own) / (ended - all_begun)
+
+    shapes = [*((count, work.prompt, work.reply) for count in work.streams), (work.long_prompts, work.long_prompt, 1)]
+    return [statistics.median(speed(*shape) for _ in range(work.rounds)) for shape in shapes]
+
+
+def floors_of(shard: Shard, dtype: torch.dtype, work: Workload, bandwidth: float, rate: float) -> list[float]:
+    """The speeds if a step only had to read its bytes once, or only to do its arithmetic, whichever takes longer."""
+    config = shard.config
+    table = config.vocab_size * config.hidden_size
+    read = shard.matrix_parameters - table * (not config.tied_head)  # an embedding is only looked up
+    cached = (work.prompt + work.reply / 2) * cache_bytes_per_token(shard, dtype)
+    decoding = [n / max((read * dtype.itemsize + n * cached) / bandwidth, 2 * n * read / rate) for n in work.streams]
+    attention = 2 * config.layers * config.heads * config.head_size * work.long_prompt
+    return [*decoding, rate / (2 * (read - table) + attention)]
+
+
+def load(model: Any, shard: Shard, card: Card, work: Workload) -> CudaRunner:
+    tokens = max(max(work.streams) * (work.prompt + work.reply + 48), 2 * work.long_prompts * work.long_prompt)
+    names = dict.fromkeys(("state_dir", "name", "instance", "model_path"), "The model")
+    sizes = {
+        "limit": max(work.streams),
+        "max_prefill_tokens": min(GPU_DEFAULTS["max_prefill_tokens"], 2 * work.long_prompt),
+    }
+    settings = WorkerSettings(controllers=(), model_names=(), max_total_tokens=tokens, **names, **sizes)
+    return load_runner(shard, lambda: Tensors(model), card, work.long_prompt + 1, settings, Group())[0]
+
+
+def measure(name: str, card: Card) -> bool:
+    family, sizes, options = MODELS[name]
+    work, dtype = TINY if name == "tiny" else Workload(), torch.bfloat16 if card.has_bfloat16 else torch.float16
+    bandwidth, rate = rates_of(card, dtype, work.matrix)
+    print(f"\n{name} in {dtype} on {card.name}: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s.")
+    options = options | dict(zip(_NAMES, sizes, strict=True))
+    torch.manual_seed(0)
+    with card.device:
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options), dtype=dtype).eval()
+    shard = shard_of(read_decoder_config({"model_type": family, **options}))
+
+    stepper = Stepper(load(model, shard, card, work), GPU_DEFAULTS["max_prefill_tokens"])
+    is_right = agrees(model, stepper, work)
+    ours = speeds_of(partial(time_ours, stepper), work, sizes[0])
+    print(
+        f"Muster's tokens a second, before transformers runs: {', '.join(f'{speed:,.0f}' for speed in ours)}",
+        flush=True,
+    )
+    del stepper
+    card.memory()  # gives back what ours held
+    theirs = speeds_of(partial(time_transformers, model), work, sizes[0])
+
+    print(f"\n{'Tokens a second':20}{'Muster':>10}{'transformers':>14}{'Ratio':>8}{'Floor':>10}{'Of it':>8}")
+    rows = [*(f"decode, {streams} at once" for streams in work.streams), "prefill"]
+    for row, own, peer, floor in zip(rows, ours, theirs, floors_of(shard, dtype, work, bandwidth, rate), strict=True):
+        print(f"{row:20}{own:10,.0f}{peer:14,.0f}{own / peer:8.2f}{floor:10,.0f}{own / floor:8.0%}")
+    return is_right
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", nargs="*", help=f"of {', '.join(MODELS)}; by default the first two")
+    names = parser.parse_args().models or list(MODELS)[:2]
+    if unknown := set(names) - MODELS.keys():
+        parser.error(f"there is no model {min(unknown)}")
+    try:
+        check_cards(1)
+        wrong = [name for name in names if not measure(name, open_card(0))]
+    except SetupError as error:
+        sys.exit(f"error: {error}")
+    print("\nAims for the 8B shape on an H100: 70% of the floor for one stream, 55% for prefill; 1.5 times at 256.")
+    sys.exit(f"Muster does not agree with transformers on {', '.join(wrong)}." if wrong else None)
+
+
+if __name__ == "__main__":
+    main()

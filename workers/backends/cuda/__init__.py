@@ -1,0 +1,1 @@
+"""The decoder on NVIDIA GPUs: Triton kernels, cuBLAS and CUDA graphs."""

@@ -1,0 +1,58 @@
+"""From weights to a runner that fits its GPU."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+
+from common.errors import SetupError
+from workers.backends.cuda.card import Card
+from workers.backends.cuda.device import cache_bytes_per_token
+from workers.backends.cuda.kernels.rows import BLOCK_TOKENS
+from workers.backends.cuda.model import CudaModel
+from workers.backends.cuda.runner import CudaRunner
+from workers.backends.cuda.sizing import REMEDY, cache_tokens, run_largest_step
+from workers.models.decoder import EMBEDDING
+from workers.models.sharding import Shard
+from workers.models.weights import DTYPES, Weights
+from workers.parallel.group import Group
+from workers.settings import WorkerSettings
+from workers.sizes import readable_size
+
+logger = logging.getLogger(__name__)
+
+
+def load_runner(
+    shard: Shard,
+    open_weights: Callable[[], Weights],
+    card: Card,
+    context_length: int,
+    settings: WorkerSettings,
+    group: Group,
+    on_layer_loaded: Callable[[], object] = lambda: None,
+) -> tuple[CudaRunner, str]:
+    """The runner, and its precision."""
+    dtype, free = DTYPES.get(settings.dtype), card.memory()[0]
+    weight_bytes = shard.matrix_parameters * (dtype.itemsize if dtype else 2)
+    too_large = SetupError(
+        f"{settings.model_path} does not fit on {card.name}: its weights take {readable_size(weight_bytes)} there, "
+        f"a step needs more, and {readable_size(free)} is free. {REMEDY}."
+    )
+    if weight_bytes > free:  # before they are downloaded
+        raise too_large
+    weights = open_weights()
+    if dtype is None:
+        dtype = torch.bfloat16 if card.has_bfloat16 and weights.dtype(EMBEDDING) != torch.float16 else torch.float16
+    elif dtype == torch.bfloat16 and not card.has_bfloat16:
+        raise SetupError(f"{card.name} has no bfloat16. Use --dtype float16.")
+    try:
+        runner = CudaRunner(CudaModel(shard, weights, card, dtype, context_length, group, on_layer_loaded), card, group)
+        logger.info("Preparing the kernels for %s; the first start compiles them.", card.name)
+        peak = card.peak_bytes(lambda: run_largest_step(runner, settings, context_length))
+        runner.allocate(0)
+        tokens = group.least(cache_tokens(card, settings, context_length, peak, cache_bytes_per_token(shard, dtype)))
+        runner.allocate(-(-tokens // BLOCK_TOKENS))
+        runner.model.record_graphs(settings.limit)
+    except torch.OutOfMemoryError:
+        raise too_large from None
+    return runner, str(dtype).removeprefix("torch.")

@@ -1,0 +1,137 @@
+"""Keeps the GPU busy: a step is queued while the one before it runs, and takes that one's tokens on the device.
+
+A step's sampling is queued only with the next step. By then the host has every earlier token, so it can work out
+grammar masks and penalties while the GPU computes the logits that they are for.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+import numpy as np
+import torch
+
+from workers.backends.cuda.card import Array, Card
+from workers.backends.cuda.kernels.rows import BLOCK_TOKENS
+from workers.backends.cuda.model import CudaModel
+from workers.backends.cuda.sampler import Sampler, scored
+from workers.backends.plan import Plan, plan_of
+from workers.backends.sampling import NOT_FINITE
+from workers.engine.paged_cache import PagedCache
+from workers.engine.runner import Batch, OutOfMemoryError, Sampled
+from workers.engine.sequence import Logprobs, Sequence
+from workers.parallel.group import Group, GroupLostError
+
+
+@dataclass(eq=False)
+class Flight:
+    batch: Batch
+    scored: list[range]  # of each chunk, as they were when it was submitted
+    logits: torch.Tensor | None  # until sampling is queued
+    # One array: each draw's token and whether it is sound, then the rows of log probabilities.
+    results: Callable[[], Array] | None = None
+    alternatives: int = 0
+
+    @property
+    def drawing(self) -> list[Sequence]:
+        return [chunk.sequence for chunk in self.batch if chunk.samples]
+
+
+class CudaRunner:
+    lookahead = 0
+    overlaps = True
+
+    def __init__(self, model: CudaModel, card: Card, group: Group) -> None:
+        self.model = model
+        self._card = card
+        self._group = group
+        self._sampler = Sampler(card, model.vocab_size)
+        self._last: Flight | None = None
+
+    def allocate(self, blocks: int) -> None:
+        self.model.allocate(blocks)
+        self.cache = PagedCache(blocks, BLOCK_TOKENS)
+
+    def compute(self, plan: Plan) -> torch.Tensor:
+        try:
+            return self.model.logits(plan)
+        except torch.OutOfMemoryError:
+            if self._group.size > 1:  # the others are in the middle of the step
+                raise GroupLostError("A rank ran out of GPU memory. Lower --gpu-memory-utilization.") from None
+            raise
+
+    def rehearse(self, batch: Batch) -> None:
+        """On every rank alike, so no plan is sent."""
+        flight = Flight(batch, [chunk.scored for chunk in batch], self.model.logits(plan_of(batch, self.cache)))
+        self._queue_sampling(flight)
+
+    def submit(self, batch: Batch) -> Flight:
+        with self._surviving():
+            if self._last:
+                self._queue_sampling(self._last)
+            plan = plan_of(batch, self.cache, self._last.drawing if self._last else ())
+            self._group.share(plan)
+            self._last = Flight(batch, [chunk.scored for chunk in batch], self.compute(plan))
+            return self._last
+
+    def collect(self, handle: Flight) -> list[Sampled]:
+        with self._surviving():
+            self._queue_sampling(handle)
+        if self._last is handle:
+            self._last = None
+        assert handle.results
+        results, draws, width = handle.results(), len(handle.drawing), 1 + 2 * handle.alternatives
+        drawn = iter(results[: 2 * draws].reshape(2, -1).T.tolist() if draws else ())
+        rows = iter(results[2 * draws :].reshape(-1, width).tolist())
+        answers = []
+        for chunk, positions in zip(handle.batch, handle.scored, strict=True):
+            wanted = chunk.sequence.sampling.logprobs
+            count = 0 if wanted is None else len(positions) + chunk.samples
+            scores = [_logprobs(row, wanted or 0) for row in islice(rows, count)]
+            token_id, is_finite = next(drawn) if chunk.samples else (None, True)
+            tokens = [] if token_id is None else [int(token_id)]
+            sampled = Sampled(tokens, scores[len(positions) :], scores[: len(positions)])
+            answers.append(sampled if is_finite else Sampled(fault=NOT_FINITE))
+        return answers
+
+    def _queue_sampling(self, flight: Flight) -> None:
+        if (logits := flight.logits) is None:
+            return
+        drawing: list[int] = []  # rows of the logits
+        scoring: list[tuple[int, int]] = []  # a row, and the prompt's token there or ~(its draw)
+        row = 0
+        for chunk, positions in zip(flight.batch, flight.scored, strict=True):
+            sequence, row = chunk.sequence, row + len(positions)
+            if sequence.sampling.logprobs is not None:
+                flight.alternatives = min(max(flight.alternatives, sequence.sampling.logprobs), logits.shape[1])
+                scoring += ((row - positions.stop + at, sequence.token_ids[at + 1]) for at in positions)
+                scoring += [(row, ~len(drawing))] * chunk.samples
+            drawing += [row] * chunk.samples
+            row += chunk.samples
+        parts = [logits.new_empty(0)]
+        if scoring:
+            draw_rows, score_rows, ids = self._card.upload(np.array(drawing, np.int64), *np.array(scoring).T)
+        if drawing:
+            own = logits if len(drawing) == len(logits) else logits.index_select(0, draw_rows)
+            self.model.drawn, is_finite = self._sampler.sample(own, flight.drawing)
+            parts += [self.model.drawn.float(), is_finite.float()]
+        if scoring:
+            ids = torch.where(ids < 0, self.model.drawn.index_select(0, (~ids).clamp(min=0)), ids)
+            parts.append(scored(logits, score_rows, ids, flight.alternatives).view(-1))
+        # Even of nothing, so that the host never runs more than a step ahead.
+        flight.results, flight.logits = self._card.download(torch.cat(parts)), None
+
+    @contextlib.contextmanager
+    def _surviving(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            self._last = None
+            self._sampler.tallies.forget()
+            raise OutOfMemoryError from None
+
+
+def _logprobs(row: list[float], wanted: int) -> Logprobs:
+    most = len(row) // 2
+    return Logprobs(row[0], list(zip(map(int, row[1 + most :][:wanted]), row[1:], strict=False)))

@@ -1,0 +1,137 @@
+"""A worker for our own decoder, which may be shared among ranks. This one is rank 0: it alone schedules and samples."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import secrets
+from abc import abstractmethod
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+from msgspec.structs import replace
+
+from common.errors import SetupError
+from workers.engine.runner import Runner
+from workers.engine_worker import EngineWorker, ModelSizes
+from workers.models.checkpoint import Checkpoint
+from workers.parallel.meeting import meet, open_meeting_point
+from workers.parallel.pulse import watch_pulses
+from workers.parallel.ranks import Assignment, keep_local_ranks
+from workers.progress import ProgressBar
+from workers.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from workers.backends.plan import Plan
+    from workers.models.sharding import Shard
+    from workers.models.weights import Weights
+    from workers.parallel.group import Group
+
+logger = logging.getLogger(__name__)
+
+
+class RankRunner(Runner[Any], Protocol):
+    def compute(self, plan: "Plan") -> object:
+        """This rank's part of a step."""
+
+
+class Loading(NamedTuple):
+    shard: "Shard"
+    open_weights: Callable[[], "Weights"]  # downloads them
+    context_length: int
+    settings: WorkerSettings
+    group: "Group"
+    on_layer_loaded: Callable[[], object]
+
+
+class DecoderWorker(EngineWorker):
+    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        self._meeting = open_meeting_point(settings) if settings.tensor_parallel_size > 1 else None
+        self._is_sound: Future[None] = Future()  # the model and the devices have been checked
+        self._store: Future[Any] = Future()
+
+    @staticmethod
+    def choose_device(settings: WorkerSettings, rank: int) -> str:
+        """As torch names it. Refuses a machine that lacks one for each of its ranks."""
+        return "cpu"
+
+    @staticmethod
+    @abstractmethod
+    def load_share(loading: Loading) -> tuple[RankRunner, str]:
+        """The runner, and its precision."""
+
+    @classmethod
+    def load_rank(
+        cls, settings: WorkerSettings, checkpoint: Checkpoint, context_length: int, group: "Group"
+    ) -> tuple[RankRunner, str]:
+        """On every rank. All take rank 0's word for what shapes a step."""
+        import torch
+
+        from workers.models.config import read_decoder_config
+        from workers.models.sharding import shard_of
+        from workers.models.weights import Weights
+
+        own = _fingerprint([cls.backend, settings.dtype, checkpoint.config])
+        if group.least(own) != -group.least(-own):
+            raise SetupError("The nodes differ in their model, backend or --dtype. Start each with the same.")
+        terms = [
+            secrets.randbits(62),
+            context_length,
+            settings.limit,
+            settings.max_prefill_tokens,
+            settings.max_total_tokens or 0,
+        ]
+        seed, context_length, limit, prefill, total = group.broadcast(torch.tensor(terms)).tolist()
+        torch.manual_seed(seed)
+        settings = replace(settings, limit=limit, max_prefill_tokens=prefill, max_total_tokens=total or None)
+        shard = shard_of(read_decoder_config(checkpoint.config, warns=False), group.rank, group.size)
+        if group.size > 1:
+            share = shard.matrix_parameters / shard_of(shard.config).matrix_parameters
+            logger.info("Rank %d of %d holds %.0f%% of the weights.", group.rank, group.size, 100 * share)
+
+        def open_weights() -> Weights:
+            return Weights(checkpoint.weight_files())
+
+        is_quiet = group.rank % settings.ranks_per_node > 0
+        with ProgressBar(
+            desc=f"Loading {settings.model_path}", total=shard.config.layers, unit="layer", disable=is_quiet
+        ) as bar:
+            return cls.load_share(Loading(shard, open_weights, context_length, settings, group, bar.update))
+
+    def inspect(self) -> ModelSizes:
+        from workers.models.config import read_decoder_config
+        from workers.models.sharding import shard_of
+
+        config = read_decoder_config(self._checkpoint.config)
+        shard_of(config, 0, self.settings.tensor_parallel_size)
+        self._device = self.choose_device(self.settings, 0)
+        self._is_sound.set_result(None)
+        return ModelSizes(config.vocab_size, config.context_length)
+
+    def load_runner(self, context_length: int) -> Runner[Any]:
+        from workers.parallel.group import Group
+
+        size = self.settings.tensor_parallel_size
+        if self._meeting:
+            listener, address = self._meeting
+            if self.settings.nnodes > 1:
+                logger.info("Waiting for the other nodes at %s:%d. Whoever reaches it can join them.", *address)
+            self._store.set_result(meet(address, 0, size, self._device, listener))
+        runner, self._precision = self.load_rank(self.settings, self._checkpoint, context_length, Group(0, size))
+        return runner
+
+    async def watch(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(super().watch())
+            if self._meeting:
+                await asyncio.shield(asyncio.wrap_future(self._is_sound))
+                kind = f"{type(self).__module__}:{type(self).__name__}"
+                tasks.create_task(keep_local_ranks(Assignment(self.settings, kind, self._meeting[1], 0)))
+                store = await asyncio.shield(asyncio.wrap_future(self._store))
+                await watch_pulses(store, 0, self.settings.tensor_parallel_size, lambda: self.resumes)
+
+
+def _fingerprint(value: object) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(value, sort_keys=True).encode()).digest()[:7])

@@ -1,0 +1,1 @@
+"""Tensor parallelism: several processes that each hold a part of one model."""
