@@ -83,6 +83,11 @@ class Chat(Struct, frozen=True, tag=True, omit_defaults=True, weakref=True):
     template_options: str | None = None  # variables for the chat template, as a JSON object
 
     @property
+    def thinks(self) -> bool | None:
+        """None leaves it to the model."""
+        return None if self.effort is None else self.effort != "none"
+
+    @property
     def tools_in_play(self) -> Tools | None:
         """A model that must call none is shown none."""
         return self.tools if self.tools and self.tools.choice != "none" else None

@@ -37,6 +37,11 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
             expose_headers=[REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, "retry-after"],
         )
 
+    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
+    async def front_page() -> Response:
+        """Ollama's clients ask for it to see whether the server is up."""
+        return Response("Muster is running. /docs describes its API.\n", media_type="text/plain")
+
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "ok"})

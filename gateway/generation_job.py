@@ -126,7 +126,7 @@ class GenerationJob(Job):
             self.changed.set()
         if is_news or delta.token_ids:
             self.first_output_at = self.first_output_at or time.monotonic()
-            self.reasoning_tokens += len(delta.token_ids) or 1 if delta.reasoning else 0
+            self.reasoning_tokens += (len(delta.token_ids) or 1) if delta.reasoning else 0
             self._deltas += 1
             if self._deltas > self._furthest:
                 self._furthest = self._deltas

@@ -15,7 +15,7 @@ REQUEST_ID_HEADER = "x-request-id"
 WORKER_HEADER = "x-muster-worker"  # in a reply, the worker that took the request; in a request, the one that must
 SKIPPED_TOOLS_HEADER = "x-muster-skipped-tools"
 
-_NEED_NO_KEY = ("/health", "/ready", "/openapi.json", "/docs")
+_NEED_NO_KEY = ("/", "/health", "/ready", "/openapi.json", "/docs")
 
 
 class Guard:

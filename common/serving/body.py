@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from common import limits
 from common.errors import Problem, RequestError
-from common.serving.json_input import decode, is_deeper_than, too_deep
+from common.serving.json_input import decode, is_deeper_than, refuse_if_crowded, too_deep
 
 Body = TypeVar("Body")
 Result = TypeVar("Result")
@@ -20,7 +20,9 @@ _INLINE_BYTES = 64 << 10
 _CHARSET = re.compile(r'charset="?(iso-8859-1|latin-?1|windows-1252|utf-16[lb]e)\b', re.IGNORECASE)
 
 
-async def parse_body(request: Request, shape: type[Body], translate: Callable[[Body], Result]) -> tuple[Result, int]:
+async def parse_body(
+    request: Request, shape: type[Body], translate: Callable[[Body], Result], *, lax: bool = False
+) -> tuple[Result, int]:
     """`translate` of the body as a `shape`, and the body's size."""
     kind = request.headers.get("content-type", "")
     # A page can send any other type without the browser's leave. curl, whose default is a form, has no Origin.
@@ -30,7 +32,8 @@ async def parse_body(request: Request, shape: type[Body], translate: Callable[[B
     raw = await _read(request)
 
     def parse() -> Result:
-        body = decode(json := _in_utf8(raw, kind), shape)
+        refuse_if_crowded(json := _in_utf8(raw, kind))
+        body = decode(json, shape, lax=lax)
         if is_deeper_than(json, limits.JSON_DEPTH):
             raise too_deep()
         return translate(body)

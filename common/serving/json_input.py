@@ -16,14 +16,16 @@ NULL = msgspec.Raw(b"null")
 
 _ALL_BUT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _BRACES_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_DIGITS_AS_ZEROS = bytes.maketrans(b"123456789", b"0" * 9)
+_LONGEST_NUMBER = b"0" * 4000
 _SLICE_BYTES = 1 << 20
 _HALF_A_CHARACTER = re.compile(rb"\\u[dD][89abAB]..(?!\\u[dD][c-fC-F])")
 
 
-def decode(json: bytes | msgspec.Raw, shape: Any, field: str = "") -> Any:
-    """The whole body, or its `field`, as a `shape`."""
+def decode(json: bytes | msgspec.Raw, shape: Any, field: str = "", *, lax: bool = False) -> Any:
+    """The whole body, or its `field`, as a `shape`. If `lax`, an `int` may be written as 1.0."""
     try:
-        return msgspec.json.decode(json, type=shape)
+        return msgspec.json.decode(json, type=shape, strict=not lax)
     except msgspec.ValidationError as error:
         raise _wrong_shape(str(error), field) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -40,6 +42,10 @@ def json_object(raw: msgspec.Raw, field: str) -> str | None:
         return None
     if not json.startswith(b"{"):
         raise RequestError.invalid(field, f"`{field}` must be a JSON object.")
+    if _LONGEST_NUMBER in json.translate(_DIGITS_AS_ZEROS):  # which Python would refuse to read
+        raise RequestError.invalid(
+            field, f"`{field}` holds a number of over {len(_LONGEST_NUMBER)} digits. Shorten it."
+        )
     try:
         return json.decode()
     except UnicodeDecodeError:
@@ -53,6 +59,12 @@ def one_line(json: str | msgspec.Raw) -> msgspec.Raw | None:
         return msgspec.Raw(msgspec.json.format(text, indent=-1))
     except (ValueError, RecursionError):
         return None
+
+
+def refuse_if_crowded(json: bytes) -> None:
+    """Before decoding, which builds them all."""
+    if json.count(b"[") + json.count(b"{") > limits.CONTAINERS < count_containers(json):
+        raise RequestError.invalid(None, f"The body has more than {limits.CONTAINERS:,} objects and lists. Send less.")
 
 
 def too_deep() -> RequestError:

@@ -1,6 +1,7 @@
 """Kinds of field that the dialects share, and their checks."""
 
 import secrets
+from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import Annotated, Any, TypeVar, overload
 
@@ -74,7 +75,7 @@ def alternatives_from(is_scored: bool | None, top: Number | None) -> int | None:
     count = whole("top_logprobs", top, 0, limits.TOP_LOGPROBS)
     if count and not is_scored:
         raise RequestError.invalid("top_logprobs", "`top_logprobs` needs `logprobs` to be true.")
-    return count or 0 if is_scored else None
+    return (count or 0) if is_scored else None
 
 
 def schema_format(name: str, schema: Raw, /, **about: Any) -> JsonFormat:
@@ -92,6 +93,15 @@ def tools_from(offered: list[Tool], choice: Any, named: str | None, parallel: bo
     if choice == "required" and not offered:
         raise RequestError.invalid("tool_choice", "`tool_choice` requires a call, and `tools` offers no function.")
     return Tools(tuple(offered), "required" if named else choice, named, parallel) if offered else None
+
+
+def allowed_among(offered: list[Tool], names: Iterable[str]) -> list[Tool]:
+    allowed = set(names)
+    if unknown := allowed - {tool.name for tool in offered}:
+        raise RequestError.invalid(
+            "tool_choice", f"`tool_choice` allows {excerpt(min(unknown))}, which is not in `tools`."
+        )
+    return [tool for tool in offered if tool.name in allowed]
 
 
 def rfc3339(seconds: float) -> str:

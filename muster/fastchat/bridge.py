@@ -28,6 +28,10 @@ class _ForModel(Struct):
     model: str
 
 
+class _Generation(_ForModel):
+    prompt: str  # without one, a stock worker fails and never frees its slot
+
+
 def bridge_routes(networks: Networks, members: Members) -> dict[str, ASGIApp]:
     """Each path, with what serves it."""
 
@@ -61,7 +65,7 @@ def bridge_routes(networks: Networks, members: Members) -> dict[str, ASGIApp]:
 
     @router.post("/receive_heart_beat")
     async def receive_heart_beat(http: Request) -> Response:
-        beat, _ = await parse_body(http, _FromWorker, lambda body: body)
+        beat, _ = await parse_body(http, _FromWorker, lambda body: body, lax=True)
         if member := members.by_address.get(beat.worker_name):
             member.heard_at, member.queue_length = time.monotonic(), beat.queue_length or 0
         return json_response({"exist": member is not None})
@@ -91,7 +95,7 @@ def bridge_routes(networks: Networks, members: Members) -> dict[str, ASGIApp]:
 
     @router.post(STREAM_PATH)
     async def worker_generate_stream(http: Request) -> Response:
-        (body, model), _ = await parse_body(http, Raw, lambda body: (body, decode(body, _ForModel).model))
+        (body, model), _ = await parse_body(http, Raw, lambda body: (body, decode(body, _Generation).model))
         return Frames(_relayed(least_busy(model), body), streams=True)
 
     @router.get("/test_connection")

@@ -31,7 +31,7 @@ class Networks:
             parsed = httpx.URL(url)
             if parsed.scheme not in ("http", "https") or parsed.userinfo or parsed.raw_path != b"/":
                 raise ValueError
-            if not 0 < (parsed.port or 80) < 1 << 16:
+            if parsed.port is not None and not 0 < parsed.port < 1 << 16:
                 raise ValueError
             found = await asyncio.get_running_loop().getaddrinfo(parsed.host, None, type=socket.SOCK_STREAM)
         except (httpx.InvalidURL, OSError, ValueError):

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
@@ -152,7 +152,9 @@ def time_ours(stepper: Stepper, prompts: list[list[int]], tokens: int) -> Timing
 def time_transformers(model: Any, prompts: list[list[int]], tokens: int) -> Timings:
     """By its own timestamps, which leave out its starting and warming up."""
     options = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
-    results = model.generate_batch(prompts, options, progress_bar=False, record_timestamps=True).values()
+    # On a CPU it would take nearly all of the machine's memory.
+    sizes = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64) if model.device.type == "cpu" else None
+    results = model.generate_batch(prompts, options, sizes, progress_bar=False, record_timestamps=True).values()
     started = min(result.lifespan[0] for result in results)
     return [[stamp - started for stamp in result.timestamps] for result in results]
 

@@ -183,6 +183,11 @@ def test_a_bad_schema_is_a_400_under_the_callers_name_for_it(sdk, llama, stream)
         list(llama.chat("m", CAPITAL, format={"type": "strng"}, stream=stream))
 
 
+def test_a_format_cannot_continue_a_message(llama):
+    with pytest.raises(ollama.ResponseError, match="cannot be continued"):
+        llama.chat("m", [*CAPITAL, {"role": "assistant", "content": "{"}], format="json")
+
+
 def test_top_logprobs_of_prompts_and_replies_match_transformers(sdk, tokenizer, smol_folder):
     prompts = [tokenizer.encode(text) for text in ("The keeper lit the lamp, and", "def add(a, b):\n" * 90)]
     by_id = {"return_tokens_as_token_ids": True}

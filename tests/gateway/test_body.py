@@ -69,6 +69,14 @@ async def test_a_body_is_read_in_its_charset(cluster, codec, charset):
     assert worker.started[0].prompt.text == "é"
 
 
+async def test_token_ids_may_be_written_as_floats_and_a_body_of_endless_objects_is_refused(cluster):
+    worker = await cluster.add_worker()
+    await cluster.complete(prompt=[[1.0, 2]])
+    assert worker.started[0].prompt.ids == [1, 2] and (await cluster.complete(prompt=[1.5])).status_code == 400
+    assert "500,000 objects" in (await cluster.chat(messages=[{}] * limits.CONTAINERS)).text
+    assert (await cluster.chat("[{" * limits.CONTAINERS)).status_code == 200
+
+
 async def test_a_web_page_must_say_that_it_sends_json(cluster):
     await cluster.add_worker()
     for kind, status in (("text/plain", 415), ("text/plain; application/json", 415), ("application/json", 200)):

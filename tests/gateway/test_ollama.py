@@ -75,6 +75,8 @@ async def test_generate_uses_the_template_unless_raw(cluster, sdk, reciter):
     assert (await sdk.generate("m", "Hi", system="Obey", format="json", options={"num_predict": -1})).response == SAID
     assert reciter.turns == [("system", "Obey"), ("user", "Hi")]
     assert (reciter.sampling.json_format, reciter.sampling.max_tokens) == (JsonFormat(), None)
+    await cluster.http.post("/api/generate", json={"model": "m", "prompt": "Hi", "think": "false"})
+    assert reciter.chat.effort == "none" and (await cluster.http.head("/")).status_code == 200
     await sdk.generate("m", "Hi", raw=True)
     assert reciter.chat == Text("Hi")
     await sdk.generate("m", "def f", suffix="return")

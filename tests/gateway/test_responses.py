@@ -190,6 +190,13 @@ async def test_a_reply_that_is_cut_short_is_incomplete(cluster, sdk, reciter):
     ("fields", "param", "words"),
     [
         ({"previous_response_id": "resp_1"}, "previous_response_id", "stores no responses"),
+        ({"logit_bias": {"1": 5}}, "logit_bias", "`logit_bias`"),
+        (
+            {"tool_choice": {"type": "allowed_tools", "tools": [{"type": "function", "name": "f"}]}},
+            "tool_choice",
+            "'f'",
+        ),
+        ({"tools": [FUNCTION | {"parameters": {"a": "1" * 4000}}]}, "tools[0].parameters", "digits"),
         ({"background": True}, "background", "`background`"),
         ({"input": [{"type": "item_reference", "id": "x"}]}, "input[0]", "none is stored"),
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0]", "input_file"),

@@ -66,6 +66,11 @@ async def test_what_it_cannot_do_is_refused(joined):
     cluster, stock = joined
     assert error_of(await cluster.complete(model="vicuna", prompt="p" * 99)) == (400, "context_length_exceeded")
     assert error_of(await cluster.complete(model="vicuna", logprobs=1)) == (400, "unsupported_parameter")
+    assert error_of(await cluster.complete(model="vicuna", prompt="")) == (400, "invalid_value")
+    assert (await cluster.http.post("/worker_generate_stream", json={"model": "vicuna"})).status_code == 400
+    nothing = {"model": "vicuna", "max_tokens": 0, "messages": [{"role": "user", "content": "Hi"}]}
+    assert (await cluster.http.post("/v1/messages", json=nothing)).json()["content"] == []
+    assert stock.last("worker_generate_stream") is None
     stock.texts, stock.error_code = ("Out of memory",), 50002
     assert "Out of memory" in (await cluster.complete(model="vicuna")).json()["error"]["message"]
 
@@ -84,8 +89,13 @@ async def test_the_controllers_routes_know_only_stock_workers(joined):
             "exist": exists
         }
     assert (await post("/worker_get_status")).json() == {"model_names": ["vicuna"], "speed": 1, "queue_length": 2}
-    assert frames_of(await post("/worker_generate_stream", json={"model": "vicuna"}))[-1]["text"] == "Hi é's"
-    assert frames_of(await post("/worker_generate_stream", json={"model": "m"}))[0]["error_code"] == 50005
+    assert (
+        frames_of(await post("/worker_generate_stream", json={"model": "vicuna", "prompt": "p"}))[-1]["text"]
+        == "Hi é's"
+    )
+    assert (
+        frames_of(await post("/worker_generate_stream", json={"model": "m", "prompt": "p"}))[0]["error_code"] == 50005
+    )
     await register(cluster, stock.url)
     assert len(await cluster.listed()) == 2
 

@@ -1,4 +1,4 @@
-"""Stand-ins for a stock FastChat controller and worker. `scripts/interop/fastchat.py` runs the real ones."""
+"""Stand-ins for a stock FastChat controller and worker. `scripts/bench/interop_fastchat.py` runs the real ones."""
 
 import contextlib
 import json

@@ -19,7 +19,10 @@ _XML_CALL = (
 _MISTRAL = (
     "{% if tools %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}{% for m in messages %}"
     "{% if m.role == 'tool' and m.tool_call_id | length != 9 %}{{ raise_exception('Bad id') }}{% endif %}"
-    "{{ m.content }}{% if m.tool_calls %}CALLS{% endif %}{% endfor %}"
+    "{% if m.role in ('user', 'system') and loop.index0 and loop.previtem.role == 'tool' %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}"
+    "{% if m.role == 'assistant' and loop.previtem.role == 'assistant' %}{{ raise_exception('Twice') }}{% endif %}"
+    "{% if m.tool_calls %}CALLS{% else %}{{ m.content }}{% endif %}{% endfor %}"
 )
 _OFF = "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
 

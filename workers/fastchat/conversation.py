@@ -1,6 +1,6 @@
 """FastChat's conversation templates, by which its API server turns a chat into a prompt."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import UNSET, Struct, UnsetType
 
@@ -19,7 +19,7 @@ class Conversation(Struct, kw_only=True):
     sep2: str | None = None
     stop_str: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
-    system_message_vision: str | UnsetType | None = UNSET  # only since 0.2.36, as are the later numbers of styles
+    system_message_vision: str | UnsetType | None = UNSET  # came after 0.2.36, as did the later numbers of styles
 
     @property
     def can_render(self) -> bool:
@@ -60,7 +60,7 @@ class _Style(NamedTuple):
     turn: str
     last_turn: str  # the assistant's, left open
     alternates: bool = False  # between `sep` and `sep2`
-    opens_with: str = "always"  # or only if there is a system `message`, or any system `text`
+    opens_with: Literal["always", "message", "text"] = "always"  # a system message; any system text
     no_opening: str = ""
     first_turn: str | None = None
 

@@ -120,7 +120,7 @@ class Port:
     ) -> Response:
         outcome: Params | RequestError
         try:
-            outcome, _ = await parse_body(http, shape, lambda params: params)
+            outcome, _ = await parse_body(http, shape, lambda params: params, lax=True)
         except RequestError as error:
             outcome = error
 

@@ -1,5 +1,6 @@
 """FastChat's worker calls, answered by any backend, within the same limit as the cluster's requests."""
 
+import asyncio
 import base64
 import uuid
 from collections.abc import AsyncGenerator
@@ -37,7 +38,7 @@ class Service:
         self._empty_system, self._no_system = templates.without_empty_system(worker.render) if is_own else ("", "")
 
     async def frames(self, params: GenerateParams) -> AsyncGenerator[Frame, None]:
-        asked = Request(uuid.uuid4().hex, self._model(params.model), [self._prompt(params)], params.sampling())
+        asked = Request(uuid.uuid4().hex, self._model(params.model), [await self._prompt(params)], params.sampling())
         self._check(asked)
         text, scores, tokens = params.prompt if params.echoes else "", list[Scored](), 0
         async with self._slots.held():
@@ -61,7 +62,7 @@ class Service:
         yield Frame(text, usage=usage, finish_reason="length" if reason == "length" else "stop", logprobs=logprobs)
 
     async def count(self, params: PromptParams) -> dict[str, int]:
-        request = CountRequest(uuid.uuid4().hex, self._model(params.model), self._prompt(params))
+        request = CountRequest(uuid.uuid4().hex, self._model(params.model), await self._prompt(params))
         try:
             if "tokenize" in self._features:
                 return {"count": await self._worker.count_tokens(request), "error_code": 0}
@@ -88,9 +89,9 @@ class Service:
             raise RequestError(Problem(404, "model_not_found", message, "model"))
         return asked or self._worker.models[0]
 
-    def _prompt(self, params: PromptParams) -> Prompt:
+    async def _prompt(self, params: PromptParams) -> Prompt:
         text = params.prompt
-        if self.conversation is templates.CHATML and (chat := templates.chat_in(text)):
+        if self.conversation is templates.CHATML and (chat := await asyncio.to_thread(templates.chat_in, text)):
             return chat
         return Text(self._no_system + text[len(self._empty_system) :] if text.startswith(self._empty_system) else text)
 

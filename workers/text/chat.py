@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -36,7 +37,10 @@ class ChatTemplate:
         # A template that was written for text prints a list of parts.
         self.prints_parts = takes_parts and "'type'" in self._trial([Message("user", "Hello")], None)
         probe = self._trial(tool_prompts.PROBE_MESSAGES, tool_prompts.PROBE_TOOLS)
-        self._shows_tools, self._shows_calls = "probe_description" in probe, "probe_value" in probe
+        self._shows_tools = "probe_description" in probe
+        self._shows_calls = "probe_value" in self._trial(
+            tool_prompts.PROBE_MESSAGES, None
+        )  # it may be another template
         self.syntax = tool_prompts.syntax_in(probe) if self._shows_tools else None
 
     def writes(self, tools: Tools | None) -> bool:
@@ -48,19 +52,15 @@ class ChatTemplate:
     def conversation(self, chat: Chat) -> Conversation:
         tools = chat.tools_in_play
         options = self._options(chat)
-        if self.writes(tools):
-            messages = tool_prompts.suited_to(self.syntax, chat.messages)
-            options |= {"tools": self._checked(tool_prompts.definitions_of(tools), "tools")} if tools else {}
-        else:
-            messages = tool_prompts.in_words(chat.messages, tools)
         refusals = []
-        for form in forms_of(messages):
-            try:
-                self._check_all_are_shown(form, options)
-            except RequestError as refusal:
-                refusals.append(refusal)
-            else:
-                return Conversation(list(map(self._entry, form)), options)
+        for messages, more in self._ways(chat.messages, tools):
+            for form in forms_of(messages):
+                try:
+                    self._check_all_are_shown(form, options | more)
+                except RequestError as refusal:
+                    refusals.append(refusal)
+                else:
+                    return Conversation(list(map(self._entry, form)), options | more)
         raise refusals[0]
 
     def render(self, conversation: Conversation) -> str:
@@ -71,6 +71,14 @@ class ChatTemplate:
         """Only the template makes control tokens: one that is typed in a message stays text."""
         ids: list[int] = self._apply(conversation, sanitize_control_tokens=True, return_dict=False)
         return ids
+
+    def _ways(self, messages: list[Message], tools: Tools | None) -> Iterator[tuple[list[Message], dict[str, Any]]]:
+        """The tools left to the template, and then in words, if the model's calls would look the same that way."""
+        if self.writes(tools):
+            given = {"tools": self._checked(tool_prompts.definitions_of(tools), "tools")} if tools else {}
+            yield tool_prompts.suited_to(self.syntax, messages), given
+        if not self.writes(tools) or (tools and self.syntax == "tagged"):
+            yield tool_prompts.in_words(messages, tools), {}
 
     def _apply(self, conversation: Conversation, **how: Any) -> Any:
         try:
@@ -90,7 +98,7 @@ class ChatTemplate:
         if taken := sorted(given.keys() & _NO_VARIABLES):
             message = f"`chat_template_kwargs` cannot set {excerpt(taken[0])}. Give only the template's own variables."
             raise RequestError.invalid("chat_template_kwargs", message)
-        options: dict[str, Any] = {"enable_thinking": chat.effort != "none"} if chat.effort else {}
+        options: dict[str, Any] = {} if chat.thinks is None else {"enable_thinking": chat.thinks}
         if chat.effort not in (None, "none", "auto"):
             options["reasoning_effort"] = chat.effort
         ending = {
@@ -129,14 +137,15 @@ class ChatTemplate:
 
     def _check_all_are_shown(self, messages: list[Message], options: dict[str, Any]) -> None:
         """Some templates skip or move a message that they do not expect, so a numbered copy is rendered."""
-        numbered = [replace(each, content=f"message{index}probe", images=()) for index, each in enumerate(messages)]
+        numbered = [
+            replace(each, content=each.content and f"message{at}probe", images=()) for at, each in enumerate(messages)
+        ]
         text = self.render(Conversation(list(map(self._entry, numbered)), options))
         places = {int(found[1]): found.start() for found in re.finditer(r"message([0-9]{1,9})probe", text)}
         last_place = -1
         for index, message in enumerate(messages):
-            is_owed = message.content and not message.tool_calls
             is_hoisted = message.role in ("system", "developer") and places.get(index, last_place) < last_place
-            if is_owed and (index not in places or is_hoisted):
+            if message.content and (index not in places or is_hoisted):
                 complaint = (
                     f"The model's chat template would leave out a message with the role {message.role}. "
                     "Put its text in a user message."

@@ -2,11 +2,10 @@
 
 import re
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from functools import lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from tokenizers import Tokenizer
 
 from common.errors import RequestError
 from common.generation import Sampling
@@ -15,7 +14,6 @@ from workers.text.grammar import demands_of, grammar_of
 
 _LIMITS = LLParserLimits(verbose_errors=False)
 _REMEMBERED = 32
-_LONGEST_TOKEN = 32  # bytes, of those worth looking for
 
 
 class GrammarConstraint:
@@ -45,12 +43,10 @@ class GrammarConstraint:
 class Constraints:
     """Compiling lets other threads run, and may take a second: use one."""
 
-    def __init__(self, tokenizer: Tokenizer, token_bytes: TokenBytes, size: int, end_tokens: Collection[int]) -> None:
+    def __init__(self, token_bytes: TokenBytes, size: int, end_tokens: Collection[int]) -> None:
         ends = sorted(id for id in end_tokens if id < size)
         self._control_ids = token_bytes.control_ids
-        self._vocabulary = LLTokenizer(
-            TokenizerWrapper(_Vocabulary(tokenizer, token_bytes, size, ends)), None, ends or None
-        )
+        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(token_bytes, size, ends)), None, ends or None)
         self._compiled = lru_cache(_REMEMBERED)(self._compile)
         self._copying = threading.Lock()  # a matcher may be in one thread's hands at a time
 
@@ -81,27 +77,15 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, token_bytes: TokenBytes, size: int, ends: list[int]) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, token_bytes: TokenBytes, size: int, ends: list[int]) -> None:
         self.eos_token_id = ends[0] if ends else size  # one more, which no model can choose
         texts = [b"" if id in ends else token_bytes[id] for id in range(size)] + [b""]
         self.special_token_ids = [id for id, text in enumerate(texts) if not text]
         self.tokens = [text or b"\xff<[%d]>" % id for id, text in enumerate(texts)]
-        self._ids = {text: id for id, text in enumerate(texts) if text}
 
-    def __call__(self, text: str) -> list[int]:
-        """The usual tokens for a text that the grammar dictates, unless they would spell something else."""
-        ids: list[int] = self._tokenizer.encode(text + "", add_special_tokens=False).ids  # bytes must raise
-        is_exact = max(ids, default=0) < len(self.tokens) and b"".join(self.tokens[id] for id in ids) == text.encode()
-        return ids if is_exact else list(self._longest_first(text.encode()))
-
-    def _longest_first(self, text: bytes) -> Iterator[int]:
-        at = 0
-        while piece := next(
-            (text[at:end] for end in range(at + _LONGEST_TOKEN, at, -1) if text[at:end] in self._ids), b""
-        ):
-            yield self._ids[piece]
-            at += len(piece)
+    def __call__(self, text: object) -> list[int]:
+        """It would tokenise the text that a grammar dictates, which ours leave to the model."""
+        return []
 
 
 def _cause(matcher: LLMatcher) -> str:

@@ -26,9 +26,21 @@ def markup_of(tokenizer: "ModelTokenizer", chat: Chat, prompt: list[int], sampli
     opens_in_reasoning = tags is not None and tail.endswith(tags[0])
     if tags and not opens_in_reasoning and (tail.endswith(tags[1]) or chat.ending == "continuation"):
         tags = None
-    # A grammar needs markers that we know.
+    pattern = sampling.pattern
+    if (
+        tags
+        and pattern
+        and not opens_in_reasoning
+        and any(tags[0] in text for text in (pattern.regex or "", *pattern.choices))
+    ):
+        tags = None  # they are the caller's own
+    # A grammar needs markers that we know. Where we know them all, our reader also streams arguments, and keeps
+    # the space around a value.
     is_bound = sampling.json_format or sampling.pattern or (tools and tools.are_binding)
-    has_own_parser = template.has_own_parser and not is_bound and (tools is None or template.writes(tools))
+    is_known = reasoning_tags_of(tokenizer) and (tools is None or template.syntax)
+    has_own_parser = (
+        template.has_own_parser and not (is_bound or is_known) and (tools is None or template.writes(tools))
+    )
     if not (tools or tags or has_own_parser):
         return None
     if tools:

@@ -59,7 +59,7 @@ class TextPipeline:
         if parts.is_complete:
             reason = "stop"
         if reason:
-            self._reader.finish()
+            self._reader.finish(is_cut_short=reason == "length")
             parts.release_held_text()
             reason = "stop" if parts.stops.stopped else "tool_calls" if reason == "stop" and parts.calls else reason
             finish = Finish(reason, len(self._prompt), self._tokens, cached_tokens, parts.stops.match)
@@ -77,12 +77,11 @@ class TextPipeline:
 
     def _feed(self, token_id: int) -> None:
         self._tokens += 1
-        if token_id in self._stop_token_ids:
-            return
-        if self._token_bytes[token_id]:
+        if not self._token_bytes[token_id]:  # an end token too, which may close a call
+            if self._reader.shows(name := self._token_bytes.spelled(token_id).decode()):
+                self._reader.feed(name)
+        elif token_id not in self._stop_token_ids:
             self._reader.feed(self._detokenizer.push(token_id))
-        elif self._reader.shows(name := self._token_bytes.spelled(token_id).decode()):
-            self._reader.feed(name)
 
 
 def _reader(sampling: Sampling, parts: Parts) -> Reader:

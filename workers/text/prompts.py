@@ -43,6 +43,9 @@ class Prompts:
     def with_markup(self, sampling: Sampling, prompt: Prompt, ids: list[int]) -> Sampling:
         if sampling.markup or not isinstance(prompt, Chat):
             return sampling
+        if prompt.ending == "continuation" and (sampling.json_format or sampling.pattern):
+            message = "A format applies to a whole reply, so the last of `messages` cannot be continued. Leave one out."
+            raise RequestError.invalid("messages", message)
         return replace(sampling, markup=markup_of(self._tokenizer, prompt, ids, sampling))
 
     def check_ids(self, param: str, ids: Collection[int]) -> None:

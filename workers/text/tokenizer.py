@@ -41,7 +41,7 @@ class ModelTokenizer:
         self.fingerprint = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
 
     def constraints(self, vocab_size: int, end_tokens: Collection[int]) -> Constraints:
-        return Constraints(self._backend, self.token_bytes, vocab_size, end_tokens)
+        return Constraints(self.token_bytes, vocab_size, end_tokens)
 
     def pipeline(self, choice: Choice, prompt: list[int]) -> TextPipeline:
         markup, own_reader = choice.sampling.markup, None

@@ -9,11 +9,14 @@ from common.errors import RequestError
 from common.generation import Message, ToolCall
 from common.serving.json_input import NULL, decode, json_object
 from gateway.api.anthropic.signatures import reasoning_in
-from gateway.api.fields import RawObject, later, required
+from gateway.api.fields import Effort, RawObject, later, required
 from gateway.api.transcript import ImageUrl, Part, Transcript, unsupported_content
 
 # Claude Code opens its system prompt with this. It changes, and so would spoil every cached prefix.
-_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:( *[\w-]+=[^;\n]*(;|$))*[ \r]*\n*", re.MULTILINE)
+_BILLING_LINE = re.compile(
+    r"^x-anthropic-billing-header:(?: {0,8}[\w-]{1,64}=[^;\n]{0,256}(?:;|$)){0,32}[ \r]*\n*", re.MULTILINE
+)
+_SEARCHED = 1 << 16
 
 
 class _Source(Struct, gc=False):
@@ -37,6 +40,7 @@ class Block(Struct, gc=False):
     tool_use_id: str | None = None
     tool_name: str | None = None
     is_error: bool | None = None
+    status: str | None = None
     content: Annotated[Raw, later(str | list[dict] | None)] = NULL
 
     def parts(self, param: str) -> list[Part]:
@@ -65,24 +69,40 @@ class Block(Struct, gc=False):
 Content = str | list[Block]
 
 
+class Format(Struct):
+    type: Literal["json_schema"]
+    schema: RawObject
+
+
+class OutputConfig(Struct):
+    effort: Effort | None = None
+    format: Format | None = None
+
+
 class AnthropicMessage(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None
+    output_config: OutputConfig | None = None  # of a system message: from there on
     clear_at: Literal["never", "next_user_message"] | None = None
 
     def add_to(self, transcript: Transcript, param: str) -> None:
         if self.role == "system":
-            add_system(self.content, transcript, param)
+            add_system(self.content or [], transcript, param)
         elif self.role == "user":
-            _add_user(_placed(self.content, param), transcript)
+            _add_user(_placed(required(param, self.content), param), transcript)
         else:
-            transcript.extend_reply(_reply(_placed(self.content, param)))
+            transcript.extend_reply(_reply(_placed(required(param, self.content), param)))
 
 
 def add_system(content: Content, transcript: Transcript, param: str) -> None:
-    texts = [_BILLING_LINE.sub("", _text(block, place)) for block, place in _placed(content, param)]
+    texts = [_without_billing(_text(block, place)) for block, place in _placed(content, param)]
     if any(texts):
         transcript.add(Message("system", "\n\n".join(filter(None, texts))))
+
+
+def _without_billing(text: str) -> str:
+    """Only the beginning is searched: a regular expression holds the interpreter lock."""
+    return _BILLING_LINE.sub("", text[:_SEARCHED]) + text[_SEARCHED:]
 
 
 def _add_user(blocks: list[tuple[Block, str]], transcript: Transcript) -> None:
@@ -93,7 +113,10 @@ def _add_user(blocks: list[tuple[Block, str]], transcript: Transcript) -> None:
             rest += block.parts(param)
             continue
         result = Message("tool", "", tool_call_id=required(f"{param}.tool_use_id", block.tool_use_id))
-        transcript.add(result, ["Error:"] * bool(block.is_error) + _nested(block.content, f"{param}.content"))
+        transcript.add(
+            result,
+            ["Error:"] * (block.is_error or block.status == "failed") + _nested(block.content, f"{param}.content"),
+        )
     if rest or not blocks:
         transcript.add(Message("user", ""), rest)
 

@@ -6,12 +6,12 @@ from msgspec import Meta, Raw, Struct
 
 from common.errors import RequestError
 from common.generation import Chat, JsonFormat, Request, Sampling, Tool, Tools
-from common.serving.json_input import NULL, decode, json_object
+from common.serving.json_input import NULL, decode, json_object, one_line
 from common.tokenizing import CountRequest
 from gateway.api import fields
-from gateway.api.anthropic.messages import AnthropicMessage, Content, add_system
+from gateway.api.anthropic.messages import AnthropicMessage, Content, Format, OutputConfig, add_system
 from gateway.api.body import Body, refusing
-from gateway.api.fields import Effort, Number, RawObject, Share, Stops, Temperature, ToolName, later, required
+from gateway.api.fields import Number, RawObject, Share, Stops, Temperature, ToolName, later, required
 from gateway.api.transcript import Transcript
 
 if TYPE_CHECKING:
@@ -26,6 +26,13 @@ class _Tool(Struct, gc=False):
     description: str | None = None
     input_schema: RawObject = NULL
     strict: bool | None = None
+    input_examples: Annotated[Raw, later(list[dict] | None)] = NULL
+
+    def described(self) -> str | None:
+        examples = one_line(self.input_examples) if bytes(self.input_examples) not in (b"null", b"[]") else None
+        return (
+            f"{self.description or ''}\n\nExample inputs: {bytes(examples).decode()}" if examples else self.description
+        )
 
 
 class _ToolChoice(Struct):
@@ -37,16 +44,6 @@ class _ToolChoice(Struct):
 class _Thinking(Struct):
     type: Literal["enabled", "adaptive", "disabled", "between_tools"]
     display: str | None = None
-
-
-class _Format(Struct):
-    type: Literal["json_schema"]
-    schema: RawObject
-
-
-class _OutputConfig(Struct):
-    effort: Effort | None = None
-    format: _Format | None = None
 
 
 class _Edit(Struct, gc=False):
@@ -64,7 +61,7 @@ class CountBody(_Base, kw_only=True):
     tools: Annotated[Raw, later(list[_Tool] | None)] = NULL
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
-    output_config: _OutputConfig | None = None
+    output_config: OutputConfig | None = None
     context_management: _ContextManagement | None = None
 
     def own_names(self) -> dict[str, str]:
@@ -91,14 +88,15 @@ class CountBody(_Base, kw_only=True):
     def _effort(self) -> str:
         if self.thinking is None or self.thinking.type not in ("enabled", "adaptive"):
             return "none"
-        return (self.output_config and self.output_config.effort) or "auto"
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        return next((config.effort for config in reversed(configs) if config and config.effort), "auto")
 
     def _tools(self, transcript: Transcript) -> Tools | None:
         offered = []
         for index, tool in enumerate(decode(self.tools, list[_Tool] | None, "tools") or ()):
             if tool.type in (None, "custom"):
                 schema = json_object(tool.input_schema, f"tools[{index}].input_schema")
-                offered.append(Tool(required(f"tools[{index}].name", tool.name), tool.description, schema, tool.strict))
+                offered.append(Tool(required(f"tools[{index}].name", tool.name), tool.described(), schema, tool.strict))
             else:
                 transcript.skipped_tools.append(tool.name or tool.type)
         choice = self.tool_choice or _ToolChoice("auto")
@@ -114,7 +112,7 @@ class MessagesBody(CountBody, kw_only=True):
     top_p: Share | None = None
     top_k: Number | None = None
     stop_sequences: Stops | None = None
-    output_format: _Format | None = None  # the earlier name of `output_config.format`
+    output_format: Format | None = None  # the earlier name of `output_config.format`
 
     @property
     def hides_reasoning(self) -> bool:

@@ -62,6 +62,5 @@ class OlderEmbedBody(Body, kw_only=True):
 
 def _unit_length(vector: bytes) -> Raw:
     length = math.hypot(*(floats := floats_of(vector))) or 1
-    return Raw(
-        json.encode([value / length for value in floats])
-    )  # one at a time, so that other threads get their turns
+    # One at a time, so that other threads get their turns.
+    return Raw(json.encode([value / length for value in floats]))

@@ -10,6 +10,7 @@ from gateway.api import fields
 from gateway.api.fields import Number, Penalty, RepetitionPenalty, Share, Stops
 
 _OFF = {"typical_p": 1, "tfs_z": 1, "mirostat": 0}
+_USUAL_WINDOW = 64  # Ollama's default, which clients send unbidden
 
 
 class Options(Struct):
@@ -34,7 +35,7 @@ class Options(Struct):
             if getattr(self, name) not in (None, off):
                 raise RequestError.unsupported(f"options.{name}")
         is_penalised = self.repeat_penalty not in (None, 1) or self.presence_penalty or self.frequency_penalty
-        if is_penalised and self.repeat_last_n not in (None, -1, 0):
+        if is_penalised and self.repeat_last_n not in (None, -1, 0, _USUAL_WINDOW):
             message = "Penalties look at the whole text. Set `options.repeat_last_n` to -1, or leave it out."
             raise RequestError.invalid("options.repeat_last_n", message, "unsupported_parameter")
         penalises = self.repeat_last_n != 0

@@ -80,7 +80,11 @@ class Generation(Body, kw_only=True):
         return fields.schema_format("format", self.format)
 
     def _effort(self) -> str | None:
-        return ("auto" if self.think else "none") if isinstance(self.think, bool) else self.think
+        return (
+            None
+            if self.think is None
+            else {"true": "auto", "false": "none"}.get(level := str(self.think).lower(), level)
+        )
 
 
 class ChatBody(Generation, kw_only=True):
@@ -102,7 +106,7 @@ class ChatBody(Generation, kw_only=True):
             if (role := given.role.lower()) not in _ROLES:
                 param = f"messages[{index}].role"
                 raise RequestError.invalid(param, f"`{param}` is {excerpt(given.role)}. Use {', '.join(_ROLES)}.")
-            answered = given.tool_call_id or _answered(unanswered, given.tool_name) if role == "tool" else None
+            answered = (given.tool_call_id or _answered(unanswered, given.tool_name)) if role == "tool" else None
             message = Message(role, "", given.tool_name, given.calls(index), answered, reasoning=given.thinking or "")
             unanswered = deque(message.tool_calls, limits.TOOLS) if message.tool_calls else unanswered
             transcript.add(message, [*_images(given.images, f"messages[{index}].images"), given.content or ""])

@@ -64,7 +64,7 @@ def ollama_routes(intake: Intake) -> APIRouter:
         name, _ = await parse_body(http, models.ShowBody, lambda body: required("model", body.model or body.name))
         return json_response(models.shown(intake.model(name)))
 
-    @router.get("/tags")
+    @router.api_route("/tags", methods=["GET", "HEAD"])
     async def tags() -> Response:
         return json_response({"models": list(map(models.listed, fleet.models.values()))})
 
@@ -75,7 +75,7 @@ def ollama_routes(intake: Intake) -> APIRouter:
             {"models": [models.running(model) for name, model in fleet.models.items() if name in served]}
         )
 
-    @router.get("/version")
+    @router.api_route("/version", methods=["GET", "HEAD"])
     async def version() -> Response:
         return json_response({"version": models.API_VERSION})
 

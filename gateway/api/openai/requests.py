@@ -92,7 +92,7 @@ class CompletionBody(_Either, kw_only=True):
 
 def read_prompts(raw: Raw, field: str) -> list[Text | Tokens]:
     """A string, token ids, or a list of either. Of too long a list, enough is returned for it to be refused."""
-    given = decode(raw, Prompts, field)
+    given = decode(raw, Prompts, field, lax=True)
     if isinstance(given, str):
         return [Text(given)]
     if all(isinstance(item, int) for item in given):

@@ -2,21 +2,23 @@
 
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import Meta, Raw
 
 from common import limits
 from common.errors import RequestError
 from common.generation import Chat, Text
-from common.serving.json_input import NULL
+from common.serving.json_input import NULL, decode
 from common.tokenizing import Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from gateway.api.body import Body
-from gateway.api.fields import Effort, Json, RawObject, required
+from gateway.api.fields import Effort, Json, RawObject, later, required
 from gateway.api.openai.chats import read_chat
 from gateway.api.openai.messages import ChatMessage
 from gateway.api.openai.requests import TokenId
 from gateway.api.openai.tools import RawTools, read_tools
 from gateway.api.transcript import Transcript
 from gateway.job import QueryJob
+
+_Ids = Annotated[list[TokenId], Meta(max_length=4 * limits.COUNTED_TOKENS)]
 
 
 class TokenizeBody(Body, kw_only=True):
@@ -59,13 +61,13 @@ class TokenizeBody(Body, kw_only=True):
 
 class DetokenizeBody(Body, kw_only=True):
     model: str | None = None
-    tokens: Annotated[list[TokenId], Meta(max_length=4 * limits.COUNTED_TOKENS)]
+    tokens: Annotated[Raw, later(_Ids)]
     skip_special_tokens: bool | None = None
 
     def translate(self, request_id: str, transcript: Transcript) -> DetokenizeRequest:
         if self.skip_special_tokens:
             raise RequestError.unsupported("skip_special_tokens")
-        return DetokenizeRequest(request_id, self.model or "", self.tokens)
+        return DetokenizeRequest(request_id, self.model or "", decode(self.tokens, _Ids, "tokens", lax=True))
 
 
 def tokens_reply(job: QueryJob) -> Json:

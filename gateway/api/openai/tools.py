@@ -6,7 +6,7 @@ from msgspec import Raw, Struct
 
 from common.generation import Tool, Tools
 from common.serving.json_input import NULL, decode, json_object
-from gateway.api.fields import RawObject, ToolName, later, required, tools_from
+from gateway.api.fields import RawObject, ToolName, allowed_among, later, required, tools_from
 
 
 class _Function(Struct, gc=False):
@@ -23,7 +23,7 @@ class _Tool(Struct, gc=False):
 
 class _Allowed(Struct):
     tools: list[_Tool]
-    mode: Literal["auto", "required"] = "auto"
+    mode: Literal["auto", "required"] | None = None
 
 
 class _Choice(Struct):
@@ -47,8 +47,8 @@ def read_tools(tools: Raw, tool_choice: Raw = NULL, parallel: bool | None = None
     if choice.type != "allowed_tools":
         return tools_from(offered, "required", required("tool_choice.function", choice.function).name, parallel)
     allowed = required("tool_choice.allowed_tools", choice.allowed_tools)
-    names = {tool.function.name for tool in allowed.tools}
-    return tools_from([tool for tool in offered if tool.name in names], allowed.mode, None, parallel)
+    offered = allowed_among(offered, (tool.function.name for tool in allowed.tools))
+    return tools_from(offered, allowed.mode or "auto", None, parallel)
 
 
 def _translate(function: _Function, index: int) -> Tool:

@@ -9,7 +9,7 @@ from common.generation import Chat, JsonFormat, Message, Request, Sampling
 from common.serving.json_input import NULL, json_object, one_line
 from gateway.api import fields
 from gateway.api.body import Body, refusing
-from gateway.api.fields import Effort, Json, Number, Penalty, RawObject, Share, Stops, Temperature
+from gateway.api.fields import Effort, Json, Number, Penalty, RawObject, RepetitionPenalty, Share, Stops, Temperature
 from gateway.api.responses.items import Item
 from gateway.api.responses.tools import Origin, RawTools, Toolbox, ToolChoice
 from gateway.api.transcript import Transcript
@@ -17,7 +17,9 @@ from gateway.api.transcript import Transcript
 if TYPE_CHECKING:
     _Base = Body
 else:
-    _Base = refusing({"background": [False], "context_management": [[]], "conversation": [], "prompt": []})
+    _STATEFUL = {"background": [False], "context_management": [[]], "conversation": [], "prompt": []}
+    _OF_CHAT = {"chat_template_kwargs": [{}], "logit_bias": [{}], "structured_outputs": [{}], "ignore_eos": [False]}
+    _Base = refusing(_STATEFUL | _OF_CHAT)
 
 
 class _Format(Struct, omit_defaults=True):
@@ -62,6 +64,8 @@ class ResponsesBody(_Base, kw_only=True, dict=True):
     # Beyond OpenAI's own, as at vLLM.
     seed: Number | None = None
     top_k: Number | None = None
+    min_p: Share | None = None
+    repetition_penalty: RepetitionPenalty | None = None
     stop: str | Stops | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
@@ -102,6 +106,8 @@ class ResponsesBody(_Base, kw_only=True, dict=True):
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=fields.top_k_from("top_k", self.top_k),
+            min_p=self.min_p,
+            repetition_penalty=self.repetition_penalty,
             presence_penalty=self.presence_penalty or 0.0,
             frequency_penalty=self.frequency_penalty or 0.0,
             stop=fields.stops_from(self.stop),

@@ -12,7 +12,7 @@ def responses_routes(intake: Intake) -> APIRouter:
     async def responses(http: Request) -> Response:
         call = await intake.read(http, ResponsesBody)
         dialect = ResponsesDialect(job := call.generation(), call.body.echoed, call.body.origins)
-        # Codex gives up on a 400, and compacts its history only on a `response.failed`.
+        # Codex recognises an overflow only as a `response.failed`.
         is_codex = any("codex" in http.headers.get(name, "").lower() for name in ("originator", "user-agent"))
         return intake.generate(call, job, dialect, streams=bool(call.body.stream), streams_overflow=is_codex)
 

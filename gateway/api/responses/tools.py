@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from common.errors import RequestError, excerpt
 from common.generation import Tool, Tools
 from common.serving.json_input import NULL, decode, json_object
-from gateway.api.fields import RawObject, ToolName, later, required, tools_from
+from gateway.api.fields import RawObject, ToolName, allowed_among, later, required, tools_from
 
 _CUSTOM_SCHEMA = '{"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}'
 
@@ -74,14 +74,18 @@ class Toolbox:
         if not isinstance(choice, _Choice):
             return tools_from(offered, choice or "auto", None, parallel)
         if choice.type == "allowed_tools":
-            names = {flat_name(tool.name or "", tool.namespace) for tool in choice.tools or ()}
-            allowed = [tool for tool in offered if {tool.name, *self.origins[tool.name][:2]} & names]
+            allowed = allowed_among(offered, (name for tool in choice.tools or () for name in self._meant_by(tool)))
             return tools_from(allowed, choice.mode or "auto", None, parallel)
         if choice.type not in ("function", "custom"):
             raise RequestError.unsupported("tool_choice", f"a `tool_choice` of type {excerpt(choice.type)}")
         return tools_from(
             offered, "required", flat_name(required("tool_choice.name", choice.name), choice.namespace), parallel
         )
+
+    def _meant_by(self, tool: _Named) -> list[str]:
+        if tool.type == "namespace":
+            return [name for name, origin in self.origins.items() if origin.namespace == tool.name]
+        return [flat_name(tool.name or "", tool.namespace)] if tool.type in ("function", "custom") else []
 
     def _offer(self, tool: _Tool, param: str, group: _Tool | None) -> None:
         origin = Origin(required(f"{param}.name", tool.name), group.name if group else None, tool.type == "custom")

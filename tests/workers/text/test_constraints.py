@@ -125,6 +125,43 @@ def test_properties_that_a_schema_does_not_ask_for_are_left_out(smol, constraint
     assert accepts(smol, constraints, Sampling(seed=0, json_format=JsonFormat(json.dumps(schema))), text) == is_allowed
 
 
+@pytest.mark.parametrize(
+    "schema", [{"const": 2**53 + 1}, {"minimum": 2**60}, {"minProperties": 2, "patternProperties": {"^a$": {}}}]
+)
+def test_what_would_be_enforced_only_roughly_is_refused(constraints, schema):
+    with pytest.raises(RequestError, match="cannot be enforced"):
+        constraints.check(Sampling(seed=0, json_format=JsonFormat(json.dumps({"items": schema}))))
+
+
+def test_wide_bounds_many_choices_and_tools_without_arguments(smol, constraints):
+    wide = Sampling(seed=0, json_format=JsonFormat(json.dumps({"type": "integer", "maximum": 2**63 - 1})))
+    assert accepts(smol, constraints, wide, "123") and not accepts(smol, constraints, wide, str(2**63))
+    labels = Pattern(choices=("\x7f", *(f"label {n}" for n in range(5000))))
+    assert accepts(smol, constraints, Sampling(seed=0, pattern=labels), "label 4321")
+    _, sampling = settled(smol, Tools((Tool("now", parameters='{"type": "object", "properties": {}}'),), "required"))
+    call = '<tool_call>\n{"name": "now", "arguments": %s}\n</tool_call>'
+    assert accepts(smol, constraints, sampling, call % "{}") and not accepts(
+        smol, constraints, sampling, call % '{"a": 1}'
+    )
+
+
+def test_a_call_cannot_slip_past_the_grammar_as_text_or_as_an_answer(like):
+    mistral, llama, call = like("mistral_args"), like("llama"), '{"name": "weather", "parameters": {"city": 1}}'
+    constraint = mistral.constraints(SIZE, [2]).after(
+        mistral.encode(Text("[TOOL_CALLS"), 99), settled(mistral, STRICT)[1]
+    )
+    assert mistral.encode(Text("]"), 9)[0] not in allowed(constraint)
+    prompt, sampling = settled(llama, STRICT, json_format=JsonFormat())
+    assert gathered(deltas_of(llama, prompt, sampling, llama.encode(Text(call), 99))) == Reply(call)
+
+
+def test_a_pattern_may_have_reasoning_tags_of_its_own(like):
+    tokenizer = like("hermes")
+    prompt, sampling = settled(tokenizer, None, pattern=Pattern("<think>a</think>b"))
+    ids = walk(tokenizer.constraints(SIZE, [2]), sampling, 0)
+    assert gathered(deltas_of(tokenizer, prompt, sampling, ids)) == Reply("<think>a</think>b")
+
+
 def test_a_model_may_reason_before_a_formatted_reply(like):
     tokenizer = like("hermes")
     prompt, sampling = settled(tokenizer, None, pattern=Pattern(choices=(" yes",)))
@@ -136,7 +173,7 @@ def test_a_model_may_reason_before_a_formatted_reply(like):
 @pytest.mark.parametrize("regex", [r"^\d{2}/\w\.$", "a|b\nc", "", r"(é|🦩)+\\", "<\\|im_end\\|>", r"[^\x00-\x7f]{2}"])
 def test_a_regex_is_matched_in_any_vocabulary(tokenizer, regex):
     token_bytes, size = TokenBytes(tokenizer), tokenizer.get_vocab_size()
-    constraints = Constraints(tokenizer, token_bytes, size, [tokenizer.token_to_id("<|im_end|>")])
+    constraints = Constraints(token_bytes, size, [tokenizer.token_to_id("<|im_end|>")])
     for seed in range(5):
         ids = walk(constraints, Sampling(seed=0, pattern=Pattern(regex)), seed, size=size)
         assert re.fullmatch(regex, b"".join(map(token_bytes.__getitem__, ids)).decode(), re.ASCII)

@@ -46,6 +46,7 @@ CASES = [
     ("llama", '{"type": "function", "name": "g", "parameters": {}}', Reply("", BOTH[1:])),
     ("llama", '{"name": "Ada", "parameters": {}}', Reply('{"name": "Ada", "parameters": {}}')),
     ("llama", '{"name": "f", "age": 3}', Reply('{"name": "f", "age": 3}')),
+    ("llama", '{"name": "f"}', Reply('{"name": "f"}')),
     ("llama", f"Write {G}", Reply(f"Write {G}")),
     ("mistral_list", f'[TOOL_CALLS] [{F}, {G[:-1]}, "id": "abcdefghi"}}]', Reply("", BOTH)),
     (
@@ -78,7 +79,7 @@ def test_a_reply_is_read_and_resumes_after_any_token(like, family, text, expecte
         assert read(like(family), text, moves_at=moves_at) == deltas
 
 
-@pytest.mark.parametrize("case", [0, 8, 9, 14, 15])
+@pytest.mark.parametrize("case", [0, 8, 9, 15, 16])
 def test_arguments_stream(like, case):
     family, text, _ = CASES[case]
     assert sum(bool(delta.tool_calls) for delta in read(like(family), text)) > 10
@@ -101,7 +102,7 @@ def test_how_a_text_is_cut_changes_nothing_and_text_without_markup_is_kept(text,
         reader = MarkupReader(parts, Markup(TOOLS, syntax, ("<think>", "</think>")), is_formatted=False)
         for piece in pieces:
             reader.feed(piece)
-        reader.finish()
+        reader.finish(is_cut_short=False)
         said, reasoning, calls = parts.take()
         return (
             said,
@@ -122,6 +123,10 @@ def test_a_call_that_is_cut_short_does_not_look_complete(like):
         gathered(read(like("generic"), '<tool_call>\n{"na', "length", tools=replace(TOOLS, choice="required")))
         == Reply()
     )
+
+
+def test_the_tokenizers_parser_passes_on_no_half_call(like):
+    assert gathered(read(like("own"), '<use f>{"count": 1}', "length")).calls == []
 
 
 def test_without_parallel_calls_the_reply_ends_with_the_first(like):

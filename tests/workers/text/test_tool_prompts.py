@@ -15,6 +15,7 @@ EXCHANGE = [
     Message("assistant", "musing", tool_calls=CALLS),
     Message("tool", "gamma", tool_call_id=CALLS[0].id),
     Message("tool", "delta", tool_call_id=CALLS[1].id),
+    Message("system", "reminder"),
 ]
 
 
@@ -31,9 +32,17 @@ def test_the_syntax_is_seen_in_what_a_template_writes(like):
 @pytest.mark.parametrize("family", [*TEMPLATES, "generic"])
 def test_every_template_shows_the_tools_and_a_parallel_exchange(like, family):
     prompt = prompt_of(like(family), EXCHANGE, TOOLS)
-    assert all(word in prompt for word in ('"count"', "question", "musing", "alpha", "beta", "gamma", "delta"))
+    assert all(
+        word in prompt for word in ('"count"', "question", "musing", "alpha", "beta", "gamma", "delta", "reminder")
+    )
     assert prompt.index("alpha") < prompt.index("gamma") and prompt.index("beta") < prompt.index("delta")
     assert ("You can call these functions" in prompt) == (family == "generic")
+
+
+def test_calls_stay_in_the_history_when_the_default_template_has_none(smol_folder):
+    tokenizer = AutoTokenizer.from_pretrained(smol_folder)
+    tokenizer.chat_template = {"default": tokenizer.chat_template, "tool_use": TEMPLATES["hermes"]}
+    assert "alpha" in prompt_of(ModelTokenizer(tokenizer), EXCHANGE, Tools(TOOLS.offered, "none"))
 
 
 def test_calls_that_a_grammar_must_hold_are_asked_for_in_a_form_that_we_know(like):

@@ -95,6 +95,9 @@ class StockWorker(RemoteWorker):
         # Given more, it would cut the start off the prompt to make room.
         if (room := self._context_length - prompt_tokens - 1) < 1:
             raise RequestError.too_long("prompt", max(prompt_tokens, self._context_length), self._context_length)
+        if sampling.max_tokens == 0:
+            yield Delta("", finish=Finish("length", prompt_tokens, 0))
+            return
         most = min(sampling.max_tokens or room, room)
         asked = {name: getattr(sampling, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty")}
         body = {"model": choice.model, "prompt": prompt, "max_new_tokens": most, "echo": False}
@@ -107,9 +110,8 @@ class StockWorker(RemoteWorker):
                 text = stops.push(growth.of(frame.text, is_last=frame.finish_reason is not None))
                 if stops.stopped or frame.finish_reason:
                     is_cut = frame.finish_reason == "length" and not stops.stopped
-                    made = (
-                        most if is_cut else min(most, (frame.usage or Usage()).completion_tokens + 1)
-                    )  # it is one short
+                    counted = (frame.usage or Usage()).completion_tokens + 1  # it counts one short
+                    made = most if is_cut else min(most, counted)
                     finish = Finish("length" if is_cut else "stop", prompt_tokens, made, stop=stops.match)
                     yield Delta(text + stops.flush(), finish=finish)
                     return
@@ -136,6 +138,8 @@ class StockWorker(RemoteWorker):
         return await asyncio.to_thread(self._conversation.render, prompt.messages)
 
     async def _count(self, model: str, text: str) -> int:
+        if not text:  # which it would fail on
+            raise RequestError.invalid("prompt", "The text is empty. Give the model something to read.")
         if len(text) > _CHARACTERS_A_TOKEN * self._context_length:  # counting it would freeze the worker
             raise RequestError.too_long("prompt", self._context_length, self._context_length, exact=False)
         async with self.explained():

@@ -55,7 +55,7 @@ def completion_body(choice: Choice, model: str, server: Server, messages: Raw | 
     elif sampling.json_format and server.formats_only_chats:
         raise RequestError.unsupported("response_format", "`response_format` in a text completion")
     else:
-        body["suffix"] = prompt.suffix or None if isinstance(prompt, Text) else None
+        body["suffix"] = prompt.suffix if isinstance(prompt, Text) and prompt.suffix else None
         # llama.cpp reads 0 as none at all. What was not asked for is cut off again.
         body |= {"prompt": _plain(prompt), "logprobs": None if sampling.logprobs is None else max(sampling.logprobs, 1)}
     return _present(body)
@@ -99,8 +99,8 @@ def _structured_outputs(pattern: Pattern) -> Json:
 def _template_fields(chat: Chat, server: Server) -> Json:
     fields: Json = {"reasoning_effort": None if chat.effort == "auto" else chat.effort}
     if "template_options" in server.features or chat.template_options:
-        thinking = {"enable_thinking": chat.effort != "none"} if chat.effort else {}
-        fields["chat_template_kwargs"] = thinking | json.decode(chat.template_options or "{}") or None
+        thinking = {} if chat.thinks is None else {"enable_thinking": chat.thinks}
+        fields["chat_template_kwargs"] = (thinking | json.decode(chat.template_options or "{}")) or None
     if chat.ending != "reply":
         fields |= {"add_generation_prompt": False, "continue_final_message": chat.ending == "continuation"}
     return fields

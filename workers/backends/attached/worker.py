@@ -130,5 +130,6 @@ def _dispensable(problem: Problem) -> str:
     """The field of a chat that a server has refused, and that can be done without."""
     if problem.code == TOO_LONG:  # we would clamp it; a chat without one runs to the end of the context
         return "max_tokens"
-    is_about_reasoning = problem.status < 500 and re.search("reasoning|think", problem.message, re.IGNORECASE)
+    signs = ("reasoning|think", "not support|unsupported parameter|unrecogni|unknown|unexpected|extra")
+    is_about_reasoning = problem.status < 500 and all(re.search(sign, problem.message, re.IGNORECASE) for sign in signs)
     return "reasoning_effort" if is_about_reasoning else ""  # it is nothing to a model that does not reason

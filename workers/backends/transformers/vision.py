@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from transformers import AutoProcessor
+from transformers.utils.chat_template_utils import _get_template_variables
 
 from common.errors import RequestError, first_line
 from common.generation import Chat
@@ -70,6 +71,9 @@ class Vision:
         template = self.tokenizer.template
         assert template, "`encode` has refused a chat without one"
         conversation, variables = map(template.control_tokens.defused, template.conversation(chat))
+        # What the template does not use would go to the image processor, past the checks and the cache's key.
+        known = _get_template_variables(template.source) | {"tools", "add_generation_prompt", "continue_final_message"}
+        variables = {name: value for name, value in variables.items() if name in known}
         slots = [part for entry in conversation for part in entry["content"] if part["type"] == "image"]
         for slot, image in zip(slots, images, strict=True):
             slot["image"] = image

@@ -14,6 +14,13 @@ from workers.text.replies.xml_arguments import read_xml_arguments
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 PYTHON_TAG = "<|python_tag|>"
 MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGUMENTS = "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"
+_MISTRAL = (MISTRAL_CALLS, MISTRAL_ID, MISTRAL_ARGUMENTS)
+MARKERS = {  # of each syntax; the first opens a call
+    "tagged": (CALL_OPEN, CALL_CLOSE),
+    "llama": (PYTHON_TAG,),
+    "mistral_list": _MISTRAL,
+    "mistral_args": _MISTRAL,
+}
 
 _NAME = re.compile(r"[^\s<>]{1,256}")
 _ARGUMENT_KEYS = ("arguments", "parameters")
@@ -73,7 +80,7 @@ class CallReader:
         """The arguments stream if the name comes before them, as it nearly always does."""
         cursor, parts = self._cursor, self._parts
         name: Any = None
-        arguments: Any = {}
+        arguments: Any = None if must_be_offered else {}
         has_opened = False
         has_member = yield from cursor.take_after_space("{")
         while has_member:

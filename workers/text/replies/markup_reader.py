@@ -3,20 +3,9 @@
 from collections.abc import Callable
 
 from common.generation import Markup
-from workers.text.replies import calls
-from workers.text.replies.calls import CallReader
+from workers.text.replies.calls import MARKERS, CallReader
 from workers.text.replies.cursor import Cursor, Waiting
 from workers.text.replies.parts import Parts
-
-AFTER_REASONING = "\n\n"
-
-_MISTRAL = (calls.MISTRAL_CALLS, calls.MISTRAL_ID, calls.MISTRAL_ARGUMENTS)
-_MARKERS = {  # the first opens a call
-    "tagged": (calls.CALL_OPEN, calls.CALL_CLOSE),
-    "llama": (calls.PYTHON_TAG,),
-    "mistral_list": _MISTRAL,
-    "mistral_args": _MISTRAL,
-}
 
 
 class MarkupReader:
@@ -28,7 +17,7 @@ class MarkupReader:
         self._markup = markup
         self._is_formatted = is_formatted
         self._cursor = Cursor()
-        self._markers = {*(markup.reasoning_tags or ()), *(_MARKERS[markup.syntax] if markup.tools else ())}
+        self._markers = {*(markup.reasoning_tags or ()), *(MARKERS[markup.syntax] if markup.tools else ())}
         self._reading = self._read()
 
     def shows(self, control_token: str) -> bool:
@@ -38,7 +27,7 @@ class MarkupReader:
         self._cursor.text += text
         next(self._reading, None)
 
-    def finish(self) -> None:
+    def finish(self, *, is_cut_short: bool) -> None:
         self._cursor.has_ended = True
         next(self._reading, None)
 
@@ -49,7 +38,7 @@ class MarkupReader:
         if markup.tools:
             reader = CallReader(cursor, self._parts, markup.tools)
             read_call = {"tagged": reader.tagged, "llama": reader.llama}.get(markup.syntax, reader.mistral)
-            yield from self._text_and_calls(read_call, _MARKERS[markup.syntax][0])
+            yield from self._text_and_calls(read_call, MARKERS[markup.syntax][0])
         if not markup.tools or markup.tools.choice != "required":  # else it is a call that was cut short
             yield from cursor.pass_until((), self._parts.add_text)
 
@@ -58,16 +47,21 @@ class MarkupReader:
         if self._markup.opens_in_reasoning or (yield from cursor.take_after_space(opening)):
             yield from cursor.skip_space()
             yield from cursor.pass_until((closing,), self._parts.add_reasoning, trims=True)
-            yield from cursor.take(AFTER_REASONING) if self._is_formatted else cursor.skip_space()
+            if not self._is_formatted:
+                yield from cursor.skip_space()
+            elif (yield from cursor.take("\n")):
+                yield from cursor.take("\n")
 
     def _text_and_calls(self, read_call: Callable[[], Waiting[bool]], opener: str) -> Waiting[None]:
         """Leaves the cursor at what can only be text."""
-        cursor, is_bare = self._cursor, self._markup.syntax == "llama"
-        must_call = self._markup.tools is not None and self._markup.tools.choice == "required"
+        cursor, must_call = self._cursor, self._markup.tools is not None and self._markup.tools.choice == "required"
+        is_bare, has_called = self._markup.syntax == "llama", False
         while True:
             start = cursor.at
             is_opened = yield from cursor.take_after_space(opener)
-            if (is_opened or is_bare) and (yield from read_call()):
+            may_be_bare = is_bare and (must_call or has_called or not self._is_formatted)
+            if (is_opened or may_be_bare) and (yield from read_call()):
+                has_called = True
                 yield from cursor.skip_space()
                 continue
             cursor.at = start

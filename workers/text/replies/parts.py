@@ -63,7 +63,7 @@ class Reader(Protocol):
 
     def feed(self, text: str) -> None: ...
 
-    def finish(self) -> None: ...
+    def finish(self, *, is_cut_short: bool) -> None: ...
 
 
 class PlainReader:
@@ -76,5 +76,5 @@ class PlainReader:
     def feed(self, text: str) -> None:
         self._parts.add_text(text)
 
-    def finish(self) -> None:
+    def finish(self, *, is_cut_short: bool) -> None:
         pass

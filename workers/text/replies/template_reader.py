@@ -10,6 +10,7 @@ from common.generation import Tools
 from workers.text.replies.parts import Parts
 from workers.text.tools import definitions_of
 
+_PATIENCE = 32
 _REASONING_FIELDS = ("thinking", "reasoning", "reasoning_content")
 
 
@@ -25,18 +26,33 @@ class TemplateReader:
         self._fed = ""
         self._region = ""  # the text of a call that is not complete
         self._space = ""  # held back, since that around a region is no part of it
-        self._field: str | None = None  # which last had text
+        is_continued = any(
+            event["field"] == "content" and event.get("text", "").strip() for event in self._parser.initial_events
+        )
+        self._field = "content" if is_continued else None  # which last had text
+        self._unfed = ""
+        self._unanswered = 0  # characters that it has been fed since its last event
 
     def shows(self, control_token: str) -> bool:
         self._control_tokens.add(control_token)
         return True
 
     def feed(self, text: str) -> None:
-        self._fed += text
-        self._run(lambda: self._parser.feed(text), text)
+        """A parser that holds text back searches all of it at every call, so then it is called ever less often."""
+        self._unfed += text
+        if len(self._unfed) > self._unanswered // _PATIENCE:
+            self._feed_parser()
 
-    def finish(self) -> None:
+    def finish(self, *, is_cut_short: bool) -> None:
+        self._feed_parser()
+        self._has_tools &= not is_cut_short  # half a call would look whole
         self._run(lambda: self._parser.finalize()[1], "")
+
+    def _feed_parser(self) -> None:
+        text, self._unfed = self._unfed, ""
+        self._fed += text
+        self._unanswered += len(text)
+        self._run(lambda: self._parser.feed(text), text)
 
     def _run(self, parse: Callable[[], Iterable[dict[str, Any]]], text: str) -> None:
         try:
@@ -47,6 +63,7 @@ class TemplateReader:
         if events is None:
             self._add("content", text)
         for event in events or ():
+            self._unanswered = 0
             if event["field"] != "tool_calls":
                 self._add(event["field"], event.get("text", ""))
             elif event["type"] == "region_close":

@@ -20,7 +20,8 @@ _JSON_TYPES = {
 
 
 def read_xml_arguments(cursor: Cursor, schema: str | None, sink: Sink) -> Waiting[None]:
-    properties = json.loads(schema or "{}").get("properties")
+    root = json.loads(schema or "{}")
+    properties = root.get("properties")
     separator = ""
     sink("{")
     while (yield from cursor.take_after_space("<parameter=")):
@@ -29,7 +30,7 @@ def read_xml_arguments(cursor: Cursor, schema: str | None, sink: Sink) -> Waitin
         sink(f"{separator}{_quoted(key)}: ")
         separator = ", "
         yield from cursor.take("\n")
-        types = _types_of(properties.get(key)) if isinstance(properties, dict) else set()
+        types = _types_of(properties.get(key), root) if isinstance(properties, dict) else set()
         if types == {"string"}:
             sink('"')
             if not (yield from cursor.pass_until(_VALUE_ENDS, lambda text: sink(_quoted(text)[1:-1]))):
@@ -48,7 +49,12 @@ def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _types_of(schema: Any) -> set[str]:
+def _types_of(schema: Any, root: dict[str, Any]) -> set[str]:
+    if isinstance(schema, dict) and isinstance(reference := schema.get("$ref"), str):
+        schema = root
+        for key in reference.split("/")[1:]:
+            schema = schema.get(key) if isinstance(schema, dict) else None
+        root = {}  # one step is enough, and cannot loop
     if not isinstance(schema, dict):
         return set()
     stated = schema.get("type")
@@ -57,7 +63,7 @@ def _types_of(schema: Any) -> set[str]:
         types.add("string")
     for options in (schema.get("anyOf"), schema.get("oneOf")):
         for option in options if isinstance(options, list) else ():
-            types |= _types_of(option) or {"object", "array"}  # as a `$ref` most often is
+            types |= _types_of(option, root) or {"object", "array"}
     return types
 
 
