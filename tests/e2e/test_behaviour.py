@@ -1,6 +1,7 @@
 """One suite for every backend under the engine, through the official SDK.
 
-The model is a small random one in float32, which even MLX's CPU build runs quickly. transformers is the judge.
+The model is a small random one in float32, which even MLX's CPU build and Triton's interpreter can run.
+transformers is the judge.
 """
 
 import contextlib
@@ -27,6 +28,7 @@ STORY = [{"role": "user", "content": "Tell me a story about a lighthouse."}]
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, smol_folder):
     sizes = {"vocab_size": 49_152, "hidden_size": 48, "max_position_embeddings": CONTEXT, "initializer_range": 0.5}
+    sizes |= {"num_hidden_layers": 2, "num_key_value_heads": 1}  # Triton's interpreter takes long over each
     return save_random_model(tmp_path_factory.mktemp("model"), tokenizer_from=smol_folder, **sizes)
 
 

@@ -52,7 +52,12 @@ class ResponsesDialect:
 
     def keep_alive(self) -> bytes:
         """Codex counts only events as signs of life."""
-        brief: Json = self._envelope | {"instructions": None, "metadata": {}, "text": None, "tools": []}  # these can be large
+        brief: Json = self._envelope | {
+            "instructions": None,
+            "metadata": {},
+            "text": None,
+            "tools": [],
+        }  # these can be large
         return self._written([("in_progress", {"response": brief})])
 
     def error_event(self, problem: Problem) -> bytes:

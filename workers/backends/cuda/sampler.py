@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from workers.backends.cuda.card import Card
-from workers.backends.cuda.kernels.sampling import draw, penalise_and_mask
+from workers.backends.cuda.kernels.sampling import block_for, draw, penalise_and_mask
 from workers.backends.cuda.tallies import Tallies
 from workers.backends.sampling import GREEDY_BELOW, biases_of, hash_key
 from workers.engine.sequence import Sequence
@@ -16,6 +16,7 @@ class Sampler:
     def __init__(self, card: Card, vocab_size: int) -> None:
         self.tallies = Tallies(vocab_size, card.device)
         self._card = card
+        self._block = block_for(vocab_size, card.processors)
         self._vocab_size = vocab_size
 
     def sample(self, logits: torch.Tensor, sequences: list[Sequence]) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +54,7 @@ class Sampler:
         self.tallies.apply(*changes_there)
         scores = logits.clone()
         scores.view(-1).index_add_(0, places, amounts)
-        penalise_and_mask(scores, sources_there, penalties_there, self.tallies.table, masks_there)
+        penalise_and_mask(scores, sources_there, penalties_there, self.tallies.table, masks_there, self._block)
         return scores
 
     def _drawn(
@@ -78,7 +79,7 @@ class Sampler:
             own, own_k, own_p = (each[start : start + _ROWS_AT_ONCE] for each in (rows, top_k, top_p))
             last_kept = _last_kept(scores.index_select(0, own), options[:, :1].index_select(0, own), own_k, own_p)
             options[:, 2:].index_copy_(0, own, last_kept)
-        return torch.where(is_greedy_there, greedy, draw(scores, highest, options, keys_there))
+        return torch.where(is_greedy_there, greedy, draw(scores, highest, options, keys_there, self._block))
 
 
 def _last_kept(

@@ -35,8 +35,8 @@ def launch_all(dtype, size):
         rows.add_and_norm(torch.zeros(2, 4096), torch.zeros(2, 4096, dtype=dtype), floats, 1e-6)
         rows.gate(qkv)
         rows.rotate_and_store(qkv, pages, ints, ints, floats, floats, 1e-6)
-        sampling.penalise_and_mask(floats, ints, floats, ints, ints.byte())
-        sampling.draw(floats, floats, floats, ints.long())
+        sampling.penalise_and_mask(floats, ints, floats, ints, ints.byte(), 4096)
+        sampling.draw(floats, floats, floats, ints.long(), 4096)
 
 
 if __name__ == "__main__":

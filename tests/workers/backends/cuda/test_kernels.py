@@ -72,7 +72,7 @@ PROMPTS = [(0, 70), (150, 3), (33, 1), (20, 64)]
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "size", "window", "processors", "decoding", "prompts"),
     [
-        pytest.param(4, 2, 64, 10_000, 1, DECODING, PROMPTS, id="mixed"),
+        pytest.param(4, 2, 64, 10_000, 4, DECODING, PROMPTS, id="mixed"),
         pytest.param(3, 3, 10, 21, 1, DECODING, PROMPTS, id="window, odd size, no groups"),
         pytest.param(18, 1, 128, 700, 132, [(2500, 1)], [], id="many splits of a window, a large group"),
         pytest.param(2, 1, 256, 10_000, 132, [(2100, 1)], [(5, 9)], id="long, wide"),

@@ -46,7 +46,9 @@ def test_the_shared_vectors(case):
 
 @pytest.mark.parametrize("size", [9, 4500])
 def test_a_changing_batch_of_unlike_requests_draws_what_the_specification_does(size):
-    choose, numbers, sampler = random.Random(0), np.random.default_rng(0), Sampler(open_card(0), size)
+    card = open_card(0)
+    card.processors = 132  # so that a row takes several programs
+    choose, numbers, sampler = random.Random(0), np.random.default_rng(0), Sampler(card, size)
     sequences = []
     for _ in range(40):
         options = {name: choose.choice(values) for name, values in OPTIONS.items() if choose.random() < 0.7}

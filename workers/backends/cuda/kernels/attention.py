@@ -43,7 +43,7 @@ def attend(qkv: torch.Tensor, pages: torch.Tensor, places: Places, window: int, 
         _prefill[len(places.tiles), heads](out, places.tiles, *inputs, *shape, TILE_TOKENS, num_stages=stages)
     if tokens := places.decoding:
         wanted = triton.next_power_of_2(triton.cdiv(2 * processors, tokens * kv_heads))
-        splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
+        splits = min(max(wanted, min(processors, _FEWEST_SPLITS)), _MOST_SPLITS)
         members = max(_SMALLEST_DOT, triton.next_power_of_2(heads // kv_heads))
         splitting = (splits, _KEYS_BEFORE_ALL_SPLIT // splits)
         partial = out.new_empty(tokens, heads, splits, padded, dtype=torch.float32)

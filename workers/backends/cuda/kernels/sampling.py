@@ -4,11 +4,21 @@ import torch
 import triton
 import triton.language as tl
 
-_BLOCK = 4096
+_SMALLEST_BLOCK = 4096
+
+
+def block_for(vocabulary: int, processors: int) -> int:
+    """The tokens that one program takes: about so many that a lone row fills the card once."""
+    return int(max(_SMALLEST_BLOCK, triton.next_power_of_2(vocabulary // processors)))
 
 
 def penalise_and_mask(
-    scores: torch.Tensor, sources: torch.Tensor, penalties: torch.Tensor, tallies: torch.Tensor, masks: torch.Tensor
+    scores: torch.Tensor,
+    sources: torch.Tensor,
+    penalties: torch.Tensor,
+    tallies: torch.Tensor,
+    masks: torch.Tensor,
+    block: int,
 ) -> None:
     """In place. For each row, `sources` has its row of `tallies` and of `masks`, or -1 for none.
 
@@ -16,8 +26,8 @@ def penalise_and_mask(
     it is in the prompt. A mask has a bit for each token.
     """
     rows, vocabulary = scores.shape
-    _penalise_and_mask[rows, triton.cdiv(vocabulary, _BLOCK)](
-        scores, sources, penalties, tallies, masks, vocabulary, _BLOCK
+    _penalise_and_mask[rows, triton.cdiv(vocabulary, block)](
+        scores, sources, penalties, tallies, masks, vocabulary, block
     )
 
 
@@ -38,15 +48,17 @@ def _penalise_and_mask(scores, sources, penalties, tallies, masks, VOCABULARY: t
     tl.store(scores + row * VOCABULARY + id, score, inside)
 
 
-def draw(scores: torch.Tensor, highest: torch.Tensor, options: torch.Tensor, keys: torch.Tensor) -> torch.Tensor:
+def draw(
+    scores: torch.Tensor, highest: torch.Tensor, options: torch.Tensor, keys: torch.Tensor, block: int
+) -> torch.Tensor:
     """The Gumbel-max draw for each row. `keys` has the hash of its seed, choice and position.
 
     `options` is [row][temperature, min_p, and the score and the id of the last token in rank that is kept].
     """
     rows, vocabulary = scores.shape
-    blocks = triton.cdiv(vocabulary, _BLOCK)
+    blocks = triton.cdiv(vocabulary, block)
     ratios, ids = scores.new_empty(rows, blocks), scores.new_empty(rows, blocks, dtype=torch.int64)
-    _draw[rows, blocks](ratios, ids, scores, highest, options, keys, vocabulary, _BLOCK, num_warps=8)
+    _draw[rows, blocks](ratios, ids, scores, highest, options, keys, vocabulary, block, num_warps=8)
     return ids.gather(1, ratios.argmax(1, keepdim=True))[:, 0]
 
 
