@@ -1,10 +1,10 @@
 """Which NVIDIA GPUs a model's process sees."""
 
-import importlib.util
+import importlib
 import os
-import shutil
+import re
 
-from common.errors import SetupError
+from common.errors import SetupError, first_line
 
 _OLDEST_CAPABILITY = (8, 0)  # Ampere
 
@@ -35,7 +35,15 @@ def obstacle_to_our_kernels() -> str | None:
 
     if torch.version.cuda is None or torch.cuda.get_device_capability(0) < _OLDEST_CAPABILITY:
         return "an NVIDIA GPU from Ampere on"
-    if importlib.util.find_spec("triton") is None:
+    try:
+        _ = importlib.import_module("triton").runtime.driver.active  # it builds a small library in C
+    except ImportError:
         return "Triton (pip install triton)"
-    has_compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return None if has_compiler else "a C compiler, for Triton (install gcc)"
+    except Exception as error:
+        return f"gcc, Python's headers and libcuda, for Triton ({first_line(error)[:200]})"
+    return None
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch's allocator has an error of its own. CUDA, cuBLAS and Triton have only their words."""
+    return type(error).__name__ == "OutOfMemoryError" or re.search("out of memory|ALLOC_FAILED", str(error)) is not None

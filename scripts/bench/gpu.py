@@ -8,6 +8,7 @@ itself without a GPU, and its figures mean nothing.
 """
 
 import argparse
+import os
 import random
 import statistics
 import sys
@@ -18,10 +19,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
+os.environ.setdefault("HF_HUB_OFFLINE", "1")  # transformers would look there for attention kernels
+
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, ContinuousBatchingConfig, GenerationConfig
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from gpu_models import MODELS, Tensors
 
 from common.errors import SetupError
 from common.generation import Sampling
@@ -37,37 +42,6 @@ from workers.models.sharding import Shard, shard_of
 from workers.parallel.group import Group
 from workers.settings import GPU_DEFAULTS, WorkerSettings
 
-_NAMES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-    "max_position_embeddings",
-)
-_LLAMA_ROPE = {
-    "rope_type": "llama3",
-    "rope_theta": 5e5,
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
-}
-MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
-    "qwen3-0.6b": (
-        "qwen3",
-        (151_936, 1024, 3072, 28, 16, 8, 128, 40_960),
-        {"tie_word_embeddings": True, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
-    ),
-    "llama-3.1-8b": (
-        "llama",
-        (128_256, 4096, 14_336, 32, 32, 8, 128, 131_072),
-        {"rms_norm_eps": 1e-5, "rope_parameters": _LLAMA_ROPE},
-    ),
-    "tiny": ("qwen3", (256, 64, 128, 1, 4, 2, 16, 256), {}),
-}
 # Rounding alone moves both sides, so ours may be this many times as far from float32 as transformers' own 16 bits are.
 TOLERANCE = 1.5
 
@@ -86,25 +60,6 @@ class Workload(NamedTuple):
 
 
 TINY = Workload(streams=(1, 3), prompt=8, reply=4, long_prompts=1, long_prompt=40, scored=20, rounds=1, matrix=128)
-
-
-class Tensors:
-    """A model's tensors, read as a checkpoint's are."""
-
-    def __init__(self, model: Any) -> None:
-        self._tensors = model.state_dict()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._tensors
-
-    def dtype(self, name: str) -> torch.dtype:
-        return self._tensors[name].dtype
-
-    def read(self, name: str, *shape: int, part: tuple[slice, ...] = ()) -> torch.Tensor:
-        return self._tensors[name][part]
-
-    def refuse_unread(self) -> None:
-        pass
 
 
 def seconds_of(card: Card, work: Callable[[], object], rounds: int) -> float:
@@ -149,20 +104,25 @@ def time_ours(stepper: Stepper, prompts: list[list[int]], tokens: int) -> Timing
     return list(times.values())
 
 
-def time_transformers(model: Any, prompts: list[list[int]], tokens: int) -> Timings:
-    """By its own timestamps, which leave out its starting and warming up."""
+def time_transformers(model: Any, attentions: set[str], prompts: list[list[int]], tokens: int) -> Timings:
+    """By its own timestamps, which leave out its starting and warming up. It notes which attention it used."""
     options = GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1, pad_token_id=0)
     # On a CPU it would take nearly all of the machine's memory.
     sizes = ContinuousBatchingConfig(num_blocks=16, max_batch_tokens=64) if model.device.type == "cpu" else None
+    hook = model.register_forward_hook(lambda *_: attentions.add(model.config._attn_implementation))
     results = model.generate_batch(prompts, options, sizes, progress_bar=False, record_timestamps=True).values()
+    hook.remove()
     started = min(result.lifespan[0] for result in results)
     return [[stamp - started for stamp in result.timestamps] for result in results]
 
 
 @torch.no_grad()
-def agrees(model: Any, stepper: Stepper, work: Workload) -> bool:
-    """On a prompt's tokens, which are prefilled, and on those of a reply, which are decoded from a graph."""
-    advances = list(generate(stepper, prompts_of(1, work.scored, model.config.vocab_size), work.reply, scores=True))
+def agrees(model: Any, stepper: Stepper, work: Workload, streams: int) -> bool:
+    """On a prompt's tokens, which are prefilled, and on those of a reply, decoded from a graph beside others."""
+    size = model.config.vocab_size
+    prompts = prompts_of(1, work.scored, size) + prompts_of(streams - 1, work.prompt, size)
+    every = list(generate(stepper, prompts, work.reply, scores=True))
+    advances = [advance for advance in every if advance.sequence.prompt_length == work.scored]
     sequence = advances[0].sequence
     ours = torch.tensor([each.chosen for each in sequence.prompt_logprobs + [own.logprobs[0] for own in advances]])
     ids = torch.tensor([sequence.token_ids], device=model.device)
@@ -180,9 +140,7 @@ def agrees(model: Any, stepper: Stepper, work: Workload) -> bool:
         name: [(each - exact)[part].abs().mean().item() for each in (ours, narrow)] for name, part in parts.items()
     }
     for name, (own, theirs) in errors.items():
-        print(
-            f"The {name}'s log probabilities are {own:.4f} from float32's on average; transformers' are {theirs:.4f}."
-        )
+        print(f"{streams} at once, {name}: log probabilities are {own:.4f} from float32's; transformers' {theirs:.4f}.")
     return all(own <= TOLERANCE * theirs + 1e-3 for own, theirs in errors.values())
 
 
@@ -238,32 +196,34 @@ def load(model: Any, shard: Shard, card: Card, work: Workload) -> CudaRunner:
 
 
 def measure(name: str, card: Card) -> bool:
-    family, sizes, options = MODELS[name]
+    options = dict(MODELS[name])
+    family, vocab_size = options.pop("model_type"), options["vocab_size"]
     work, dtype = TINY if name == "tiny" else Workload(), torch.bfloat16 if card.has_bfloat16 else torch.float16
     bandwidth, rate = rates_of(card, dtype, work.matrix)
     print(f"\n{name} in {dtype} on {card.name}: {bandwidth / 1e9:,.0f} GB/s, {rate / 1e12:,.0f} TFLOP/s.")
-    options = options | dict(zip(_NAMES, sizes, strict=True))
     torch.manual_seed(0)
     with card.device:
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **options), dtype=dtype).eval()
-    shard = shard_of(read_decoder_config({"model_type": family, **options}))
+    shard = shard_of(read_decoder_config(MODELS[name]))
 
     stepper = Stepper(load(model, shard, card, work), GPU_DEFAULTS["max_prefill_tokens"])
-    is_right = agrees(model, stepper, work)
-    ours = speeds_of(partial(time_ours, stepper), work, sizes[0])
-    print(
-        f"Muster's tokens a second, before transformers runs: {', '.join(f'{speed:,.0f}' for speed in ours)}",
-        flush=True,
-    )
+    is_right = all([agrees(model, stepper, work, streams) for streams in (1, work.streams[-1] - 1)])  # noqa: C419
+    ours = speeds_of(partial(time_ours, stepper), work, vocab_size)
+    rows = [*(f"decode, {streams} at once" for streams in work.streams), "prefill"]
+    print_table(rows, ours, "Floor", floors_of(shard, dtype, work, bandwidth, rate))
     del stepper
     card.memory()  # gives back what ours held
-    theirs = speeds_of(partial(time_transformers, model), work, sizes[0])
-
-    print(f"\n{'Tokens a second':20}{'Muster':>10}{'transformers':>14}{'Ratio':>8}{'Floor':>10}{'Of it':>8}")
-    rows = [*(f"decode, {streams} at once" for streams in work.streams), "prefill"]
-    for row, own, peer, floor in zip(rows, ours, theirs, floors_of(shard, dtype, work, bandwidth, rate), strict=True):
-        print(f"{row:20}{own:10,.0f}{peer:14,.0f}{own / peer:8.2f}{floor:10,.0f}{own / floor:8.0%}")
+    attentions: set[str] = set()
+    theirs = speeds_of(partial(time_transformers, model, attentions), work, vocab_size)
+    print_table(rows, ours, "transformers", theirs)
+    print(f"Its attention was {', '.join(attentions)}. Without flash-attn it is far below its best.")
     return is_right
+
+
+def print_table(rows: list[str], ours: list[float], name: str, others: list[float]) -> None:
+    print(f"\n{'Tokens a second':20}{'Muster':>10}{name:>14}{'Ratio':>8}")
+    for row, own, other in zip(rows, ours, others, strict=True):
+        print(f"{row:20}{own:10,.0f}{other:14,.0f}{own / other:8.2f}", flush=True)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """One model over several processes. Without GPUs the ranks talk over gloo, which shows that it is right, not fast."""
 
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -18,6 +19,10 @@ def start(machine, name, model, *flags):
     return machine.start(
         "launch-worker", "--model-path", model, "--model-names", "m", "--name", name, "--threads", 1, *flags
     )
+
+
+def two_nodes():
+    return f"--backend cpu --tensor-parallel-size 2 --nnodes 2 --dist-init-addr 127.0.0.1:{free_port()}".split()
 
 
 def ranks_of(command):
@@ -100,6 +105,8 @@ def test_a_dead_or_frozen_rank_ends_the_group_and_its_reply_goes_on_elsewhere(ma
         spare.process.wait(30)
         spare = None
     ranks = ranks_of(group.until_output("is serving", times=3))
+    if sys.platform == "linux":
+        ranks[1].send_signal(signal.SIGSTOP)  # even then
     group.process.kill()
     wait_for(lambda: all(map(is_gone, ranks)), 20)
     assert len(ranks) == 2 and "Traceback" not in group.output
@@ -107,16 +114,7 @@ def test_a_dead_or_frozen_rank_ends_the_group_and_its_reply_goes_on_elsewhere(ma
 
 def test_nodes_meet_in_any_order_and_again_after_one_is_lost(machine, tiny_folder):
     machine.start("launch-controller")
-    flags = [
-        "--backend",
-        "cpu",
-        "--tensor-parallel-size",
-        2,
-        "--nnodes",
-        2,
-        "--dist-init-addr",
-        f"127.0.0.1:{free_port()}",
-    ]
+    flags = two_nodes()
     second = start(machine, "b", tiny_folder, *flags, "--node-rank", 1).until_output("Waiting for node 0")
     first = start(machine, "a", tiny_folder, *flags, "--max-total-tokens", 320).until_output("is serving")
     before = machine.sdk().chat.completions.create(**GREEDY, max_tokens=8).choices
@@ -130,16 +128,7 @@ def test_nodes_meet_in_any_order_and_again_after_one_is_lost(machine, tiny_folde
 
 
 def test_nodes_that_differ_say_so(machine, tiny_folder):
-    flags = [
-        "--backend",
-        "cpu",
-        "--tensor-parallel-size",
-        2,
-        "--nnodes",
-        2,
-        "--dist-init-addr",
-        f"127.0.0.1:{free_port()}",
-    ]
+    flags = two_nodes()
     nodes = [
         start(machine, "a", tiny_folder, *flags),
         start(machine, "b", tiny_folder, *flags, "--node-rank", 1, "--dtype", "float32"),

@@ -53,8 +53,8 @@ class DecoderWorker(EngineWorker):
         self._store: Future[Any] = Future()
 
     @staticmethod
-    def choose_device(settings: WorkerSettings, rank: int) -> str:
-        """As torch names it. Refuses a machine that lacks one for each of its ranks."""
+    def claim_device(settings: WorkerSettings, rank: int) -> str:
+        """For this thread. Returns its kind, as torch names it; refuses a machine that lacks one for each rank."""
         return "cpu"
 
     @staticmethod
@@ -84,7 +84,7 @@ class DecoderWorker(EngineWorker):
             settings.max_total_tokens or 0,
         ]
         seed, context_length, limit, prefill, total = group.broadcast(torch.tensor(terms)).tolist()
-        torch.manual_seed(seed)
+        torch.manual_seed(seed)  # tokens are drawn by their requests' seeds; this is for whatever a library draws
         settings = replace(settings, limit=limit, max_prefill_tokens=prefill, max_total_tokens=total or None)
         shard = shard_of(read_decoder_config(checkpoint.config, warns=False), group.rank, group.size)
         if group.size > 1:
@@ -98,7 +98,9 @@ class DecoderWorker(EngineWorker):
         with ProgressBar(
             desc=f"Loading {settings.model_path}", total=shard.config.layers, unit="layer", disable=is_quiet
         ) as bar:
-            return cls.load_share(Loading(shard, open_weights, context_length, settings, group, bar.update))
+            loaded = cls.load_share(Loading(shard, open_weights, context_length, settings, group, bar.update))
+        group.least(0)  # waits for the slowest, whose loading would otherwise look like a stuck step
+        return loaded
 
     def inspect(self) -> ModelSizes:
         from workers.models.config import read_decoder_config
@@ -106,7 +108,7 @@ class DecoderWorker(EngineWorker):
 
         config = read_decoder_config(self._checkpoint.config)
         shard_of(config, 0, self.settings.tensor_parallel_size)
-        self._device = self.choose_device(self.settings, 0)
+        self.claim_device(self.settings, 0)
         self._is_sound.set_result(None)
         return ModelSizes(config.vocab_size, config.context_length)
 
@@ -118,7 +120,7 @@ class DecoderWorker(EngineWorker):
             listener, address = self._meeting
             if self.settings.nnodes > 1:
                 logger.info("Waiting for the other nodes at %s:%d. Whoever reaches it can join them.", *address)
-            self._store.set_result(meet(address, 0, size, self._device, listener))
+            meet(address, 0, size, self.claim_device(self.settings, 0), self._store.set_result, listener)
         runner, self._precision = self.load_rank(self.settings, self._checkpoint, context_length, Group(0, size))
         return runner
 

@@ -1,7 +1,10 @@
 """A rank other than 0. It holds no link, tokenizer or scheduler: it computes its part of each step that it is sent."""
 
 import asyncio
+import ctypes
 import pkgutil
+import signal
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,8 +22,12 @@ from workers.sources import open_model
 if TYPE_CHECKING:
     from workers.backends.decoder_worker import DecoderWorker
 
+_PR_SET_PDEATHSIG = 1
+
 
 def main(encoded_assignment: bytes, tell_parent: Callable[[str], None]) -> None:
+    if sys.platform == "linux":  # a frozen rank would not see its parent go, and would keep its GPU
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     uvloop.new_event_loop().run_until_complete(
         follow(msgspec.json.decode(encoded_assignment, type=Assignment), tell_parent)
     )
@@ -39,7 +46,7 @@ async def follow(assignment: Assignment, tell_parent: Callable[[str], None]) -> 
 
             kind: type[DecoderWorker] = pkgutil.resolve_name(assignment.worker_class)
             checkpoint, size = open_model(settings), settings.tensor_parallel_size
-            store.set_result(meet(assignment.address, rank, size, kind.choose_device(settings, rank)))
+            meet(assignment.address, rank, size, kind.claim_device(settings, rank), store.set_result)
             runner, _ = kind.load_rank(settings, checkpoint, 0, group := Group(rank, size))
             has_loaded.set()
             tell_parent("following")

@@ -9,6 +9,9 @@ from torch.nn import functional
 
 from common.errors import SetupError, first_line
 from workers.backends.plan import Plan
+from workers.gpus import is_out_of_memory
+
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # renamed in torch 2.13
 
 
 class GroupLostError(SetupError):
@@ -44,7 +47,7 @@ class Group:
             return columns.new_empty(0, self.size * width)
         every = columns.new_empty(self.size * len(columns), width)
         with _explained():
-            dist.all_gather_into_tensor(every, functional.pad(columns, (0, width - columns.shape[1])).contiguous())
+            _all_gather(every, functional.pad(columns, (0, width - columns.shape[1])).contiguous())
         return torch.cat(every.chunk(self.size), 1)
 
     def broadcast(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -77,8 +80,11 @@ class Group:
 def _explained() -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        raise
     except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise
+        if "NCCL" in str(error):  # whose cause comes last
+            cause = str(error).strip().splitlines()[-1].rstrip(".")
+            raise GroupLostError(f"NCCL failed: {cause}. Run with NCCL_DEBUG=INFO to see more.") from None
         cause = first_line(error).rpartition("] ")[2].partition(". ")[0]
         raise GroupLostError(f"Another rank of this model has ended ({cause}). Its log says why.") from None

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -32,8 +33,15 @@ def open_meeting_point(settings: WorkerSettings) -> tuple[socket.socket, Address
     return listener, listener.getsockname()[:2]
 
 
-def meet(address: Address, rank: int, size: int, device: str, listener: socket.socket | None = None) -> Any:
-    """Blocks until every rank has come, and returns a connection of its own to the store."""
+def meet(
+    address: Address,
+    rank: int,
+    size: int,
+    device: str,
+    on_arrival: Callable[[Any], None],
+    listener: socket.socket | None = None,
+) -> None:
+    """Blocks until every rank has come. Before that, `on_arrival` is given a connection of its own to the store."""
     import torch
 
     dist: Any = torch.distributed
@@ -50,11 +58,9 @@ def meet(address: Address, rank: int, size: int, device: str, listener: socket.s
             raise SetupError(f"Another node has --tensor-parallel-size {stated}, and this one {size}. Make them alike.")
         if store.add(f"came {rank}", 1) > 1:
             raise SetupError(f"Rank {rank} is taken. Give each machine a --node-rank of its own, from 0.")
-        if device != "cpu":
-            torch.cuda.set_device(device)
+        on_arrival(dist.TCPStore(*address))
         backend = "gloo" if device == "cpu" else "cpu:gloo,cuda:nccl"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_FOR_EVER)
-        return dist.TCPStore(*address)
     except RuntimeError as error:
         raise SetupError(f"The ranks could not meet: {first_line(error)}. Check the other nodes' logs.") from None
 

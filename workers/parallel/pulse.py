@@ -31,7 +31,8 @@ async def watch_pulses(store: Any, rank: int, size: int, has_loaded: Callable[[]
                 raise SetupError("Rank 0 of this model has ended. Its log says why.")
             heard, asking = dict(zip(watched, asking.result(), strict=True)), None
         for other in watched:
-            silences[other] = silences[other] + _TICK_SECONDS if heard[other] == counts[other] else 0
+            has_come = other == 0 or counts[other] > 0
+            silences[other] = silences[other] + _TICK_SECONDS if has_come and heard[other] == counts[other] else 0
             if silences[other] > (limits.SILENCE_SECONDS if has_loaded() else _SILENCE_WHILE_LOADING):
                 raise SetupError(f"Rank {other} of this model has been silent for {silences[other]:g} s, so all end.")
         counts = heard

@@ -1,5 +1,6 @@
 """Everything that needs a real GPU. With TRITON_INTERPRET=1 the CPU stands in for one, and all else runs as it is."""
 
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from common.errors import SetupError
-from workers.gpus import obstacle_to_our_kernels
+from common.errors import SetupError, first_line
+from workers.gpus import is_out_of_memory, obstacle_to_our_kernels
 
 Array = NDArray[Any]
 
@@ -49,8 +50,12 @@ class Card:
         """A CUDA graph of it. All graphs share their scratch memory, so `work` must leave its result in a buffer."""
         work()  # compiles its kernels
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
-            work()
+        gc.disable()  # freeing another graph would spoil the recording
+        try:
+            with torch.cuda.graph(graph, pool=self._graph_pool, capture_error_mode="thread_local"):
+                work()
+        finally:
+            gc.enable()
         return graph.replay
 
     def download(self, tensor: torch.Tensor) -> Callable[[], Array]:
@@ -127,4 +132,13 @@ def check_cards(needed: int) -> None:
 
 
 def open_card(index: int) -> Card:
-    return InterpretedCard() if is_interpreted() else Card(index)
+    """Also makes it this thread's."""
+    try:
+        card = InterpretedCard() if is_interpreted() else Card(index)
+        card.memory()  # the first call takes some
+    except RuntimeError as error:
+        remedy = "Free it" if is_out_of_memory(error) else "Check nvidia-smi"
+        raise SetupError(
+            f"Cannot use GPU {index}: {first_line(error)}. {remedy}, or choose another with --gpus."
+        ) from None
+    return card

@@ -12,6 +12,7 @@ from workers.backends.cuda.kernels.rows import BLOCK_TOKENS
 from workers.backends.cuda.model import CudaModel
 from workers.backends.cuda.runner import CudaRunner
 from workers.backends.cuda.sizing import REMEDY, cache_tokens, run_largest_step
+from workers.gpus import is_out_of_memory
 from workers.models.decoder import EMBEDDING
 from workers.models.sharding import Shard
 from workers.models.weights import DTYPES, Weights
@@ -53,6 +54,8 @@ def load_runner(
         tokens = group.least(cache_tokens(card, settings, context_length, peak, cache_bytes_per_token(shard, dtype)))
         runner.allocate(-(-tokens // BLOCK_TOKENS))
         runner.model.record_graphs(settings.limit)
-    except torch.OutOfMemoryError:
-        raise too_large from None
+    except RuntimeError as error:
+        if is_out_of_memory(error):
+            raise too_large from None
+        raise
     return runner, str(dtype).removeprefix("torch.")

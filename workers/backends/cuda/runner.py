@@ -21,6 +21,7 @@ from workers.backends.sampling import NOT_FINITE
 from workers.engine.paged_cache import PagedCache
 from workers.engine.runner import Batch, OutOfMemoryError, Sampled
 from workers.engine.sequence import Logprobs, Sequence
+from workers.gpus import is_out_of_memory
 from workers.parallel.group import Group, GroupLostError
 
 
@@ -56,8 +57,8 @@ class CudaRunner:
     def compute(self, plan: Plan) -> torch.Tensor:
         try:
             return self.model.logits(plan)
-        except torch.OutOfMemoryError:
-            if self._group.size > 1:  # the others are in the middle of the step
+        except RuntimeError as error:
+            if is_out_of_memory(error) and self._group.size > 1:  # the others are in the middle of the step
                 raise GroupLostError("A rank ran out of GPU memory. Lower --gpu-memory-utilization.") from None
             raise
 
@@ -110,13 +111,14 @@ class CudaRunner:
             drawing += [row] * chunk.samples
             row += chunk.samples
         parts = [logits.new_empty(0)]
-        if scoring:
-            draw_rows, score_rows, ids = self._card.upload(np.array(drawing, np.int64), *np.array(scoring).T)
         if drawing:
-            own = logits if len(drawing) == len(logits) else logits.index_select(0, draw_rows)
+            own = (
+                logits if len(drawing) == len(logits) else logits.index_select(0, *self._card.upload(np.array(drawing)))
+            )
             self.model.drawn, is_finite = self._sampler.sample(own, flight.drawing)
             parts += [self.model.drawn.float(), is_finite.float()]
         if scoring:
+            score_rows, ids = self._card.upload(*np.array(scoring).T)
             ids = torch.where(ids < 0, self.model.drawn.index_select(0, (~ids).clamp(min=0)), ids)
             parts.append(scored(logits, score_rows, ids, flight.alternatives).view(-1))
         # Even of nothing, so that the host never runs more than a step ahead.
@@ -126,7 +128,9 @@ class CudaRunner:
     def _surviving(self) -> Iterator[None]:
         try:
             yield
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
             self._last = None
             self._sampler.tallies.forget()
             raise OutOfMemoryError from None

@@ -10,6 +10,7 @@ from workers.backends.sampling import GREEDY_BELOW, biases_of, hash_key
 from workers.engine.sequence import Sequence
 
 _ROWS_AT_ONCE = 128  # to sort or to score; each takes several copies of its logits
+_MOST_SELECTED = 1024  # up to this top-k, finding them beats sorting all
 
 
 class Sampler:
@@ -64,6 +65,7 @@ class Sampler:
         is_greedy = [(each.temperature or 0) < GREEDY_BELOW for each in every]
         filters = [(min(each.top_k or size, size), 1.0 if each.top_p is None else each.top_p) for each in every]
         filtered = [row for row, own in enumerate(filters) if own != (size, 1) and not is_greedy[row]]
+        filtered.sort(key=filters.__getitem__, reverse=True)
         keys = [hash_key(each.sampling.seed, each.choice, len(each.token_ids)) for each in sequences]
         options, keys_there, is_greedy_there, rows, top_k, top_p = self._card.upload(
             np.array(
@@ -77,20 +79,26 @@ class Sampler:
         )
         for start in range(0, len(filtered), _ROWS_AT_ONCE):
             own, own_k, own_p = (each[start : start + _ROWS_AT_ONCE] for each in (rows, top_k, top_p))
-            last_kept = _last_kept(scores.index_select(0, own), options[:, :1].index_select(0, own), own_k, own_p)
+            most, temperatures = filters[filtered[start]][0], options[:, :1].index_select(0, own)
+            last_kept = _last_kept(scores.index_select(0, own), temperatures, own_k, own_p, most)
             options[:, 2:].index_copy_(0, own, last_kept)
         return torch.where(is_greedy_there, greedy, draw(scores, highest, options, keys_there, self._block))
 
 
 def _last_kept(
-    scores: torch.Tensor, temperatures: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor
+    scores: torch.Tensor, temperatures: torch.Tensor, top_k: torch.Tensor, top_p: torch.Tensor, most: int
 ) -> torch.Tensor:
-    """[row][score, id]."""
-    ranked, ids = scores.sort(dim=1, descending=True, stable=True)
+    """[row][score, id]. `most` is the largest of `top_k`."""
+    ranked = scores.topk(most, 1).values if most <= _MOST_SELECTED else scores.sort(1, descending=True).values
     held = ((ranked - ranked[:, :1]) / temperatures).clamp_(min=-64).exp_().cumsum(1, dtype=torch.float64)
     last = top_k[:, None] - 1
     last = torch.searchsorted(held, top_p[:, None] * held.gather(1, last)).minimum(last)
-    return torch.cat([ranked.gather(1, last), ids.gather(1, last).float()], 1)
+    score = ranked.gather(1, last)
+    # Of the tokens with that score, so many are kept, from the lowest id up.
+    equals_kept = (last + 1 - (ranked > score).sum(1, keepdim=True)).int()
+    return torch.cat(
+        [score, torch.searchsorted((scores == score).cumsum(1, dtype=torch.int32), equals_kept).float()], 1
+    )
 
 
 def scored(logits: torch.Tensor, rows: torch.Tensor, ids: torch.Tensor, alternatives: int) -> torch.Tensor:

@@ -19,11 +19,11 @@ class CudaWorker(DecoderWorker):
         )
 
     @staticmethod
-    def choose_device(settings: WorkerSettings, rank: int) -> str:
-        from workers.backends.cuda.card import check_cards, is_interpreted
+    def claim_device(settings: WorkerSettings, rank: int) -> str:
+        from workers.backends.cuda.card import check_cards, open_card
 
         check_cards(settings.ranks_per_node)
-        return "cpu" if is_interpreted() else f"cuda:{rank % settings.ranks_per_node}"
+        return open_card(rank % settings.ranks_per_node).device.type
 
     @staticmethod
     def load_share(loading: Loading) -> tuple["CudaRunner", str]:

@@ -9,6 +9,7 @@ WITHOUT_THE_REST = """
 import runpy, sys
 sys.modules.update(dict.fromkeys(["fastapi", "llguidance", "numba", "uvloop", "websockets"]))
 sys.argv = sys.argv[1:]
+sys.path.insert(0, sys.argv[0].rpartition("/")[0])
 runpy.run_path(sys.argv[0], run_name="__main__")
 """
 

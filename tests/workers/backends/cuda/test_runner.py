@@ -176,10 +176,17 @@ def test_the_cache_takes_what_the_share_leaves_beside_the_measured_peak(tmp_path
         capacity(3)
 
 
-def test_running_out_of_memory_at_load_is_one_line(folder):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_running_out_of_memory_at_load_is_one_line(folder, error):
     class FullCard(SmallCard):
         def peak_bytes(self, work):
-            raise torch.OutOfMemoryError("CUDA out of memory.\nTried to allocate")
+            raise error
 
     with pytest.raises(SetupError, match=r"^m does not fit on [^\n]*smaller model\.$"):
         cuda_runner(folder, card=FullCard(1900))

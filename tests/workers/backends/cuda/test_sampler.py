@@ -44,14 +44,15 @@ def test_the_shared_vectors(case):
     assert drawn(Sampler(open_card(0), 10), [VECTORS["logits"]] * 16, sequences)[0] == case["by_seed"]
 
 
-@pytest.mark.parametrize("size", [9, 4500])
-def test_a_changing_batch_of_unlike_requests_draws_what_the_specification_does(size):
+@pytest.mark.parametrize(("size", "has_small_top_k"), [(9, False), (4500, False), (4500, True)])
+def test_a_changing_batch_of_unlike_requests_draws_what_the_specification_does(size, has_small_top_k):
     card = open_card(0)
     card.processors = 132  # so that a row takes several programs
     choose, numbers, sampler = random.Random(0), np.random.default_rng(0), Sampler(card, size)
     sequences = []
     for _ in range(40):
         options = {name: choose.choice(values) for name, values in OPTIONS.items() if choose.random() < 0.7}
+        options |= {"top_k": choose.choice([1, 5, 40])} if has_small_top_k else {}
         sequences.append(new_sequence(choose.choices(range(9), k=4), 99, seed=choose.getrandbits(64), **options))
         mask = b"\x10" + choose.randbytes(size // 8 + 3)
         sequences[-1].constraint = choose.choice([None, None, SimpleNamespace(allowed=lambda mask=mask: mask)])

@@ -40,7 +40,9 @@ def attend(qkv: torch.Tensor, pages: torch.Tensor, places: Places, window: int, 
     shape = (heads, kv_heads, size, padded, 32 if is_wide else 64, BLOCK_TOKENS)
     stages = 1 if padded * qkv.element_size() > 512 else 2
     if len(places.tiles):
-        _prefill[len(places.tiles), heads](out, places.tiles, *inputs, *shape, TILE_TOKENS, num_stages=stages)
+        _prefill[len(places.tiles), heads](
+            out, places.tiles, *inputs, *shape, TILE_TOKENS, num_stages=stages + (not is_wide)
+        )
     if tokens := places.decoding:
         wanted = triton.next_power_of_2(triton.cdiv(2 * processors, tokens * kv_heads))
         splits = min(max(wanted, min(processors, _FEWEST_SPLITS)), _MOST_SPLITS)
