@@ -3,7 +3,7 @@
 HEAD_BYTES = 1 << 20
 BODY_BYTES = 32 << 20
 JSON_DEPTH = 64
-CONTAINERS = 500_000  # objects and lists in a body
+CONTAINERS = 500_000  # objects and lists in a field that is read
 CHOICES = 16
 STOP_STRINGS = 64
 TOKEN_TABLE_BYTES = 1 << 20  # of `logit_bias` or `stop_token_ids`, as JSON

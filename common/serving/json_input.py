@@ -61,10 +61,22 @@ def one_line(json: str | msgspec.Raw) -> msgspec.Raw | None:
         return None
 
 
+class _Crowds(msgspec.Struct):
+    """The fields, of any dialect, whose objects are all built."""
+
+    messages: msgspec.Raw = NULL
+    input: msgspec.Raw = NULL
+    system: msgspec.Raw = NULL
+    tools: msgspec.Raw = NULL
+    tool_choice: msgspec.Raw = NULL
+
+
 def refuse_if_crowded(json: bytes) -> None:
-    """Before decoding, which builds them all."""
-    if json.count(b"[") + json.count(b"{") > limits.CONTAINERS < count_containers(json):
-        raise RequestError.invalid(None, f"The body has more than {limits.CONTAINERS:,} objects and lists. Send less.")
+    if json.count(b"[") + json.count(b"{") > limits.CONTAINERS:
+        for field, raw in msgspec.structs.asdict(decode(json, _Crowds)).items():
+            if count_containers(bytes(raw)) > limits.CONTAINERS:
+                message = f"`{field}` has more than {limits.CONTAINERS:,} objects and lists. Send less."
+                raise RequestError.invalid(field, message)
 
 
 def too_deep() -> RequestError:

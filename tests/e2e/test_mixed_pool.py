@@ -51,11 +51,10 @@ def test_a_request_passes_over_the_workers_that_cannot_honour_it(machine):
     with ThreadPoolExecutor(3) as pool:
         scored = pool.map(lambda _: sdk.completions.create(**CAPITAL | {"prompt": " cat" * 60}, logprobs=1), range(3))
         assert {reply.muster["worker"] for reply in scored} == {"cpu"}
-    tools = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
-    chat = {"model": "smol", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
-    assert sdk.chat.completions.create(**chat, tools=tools).muster["worker"] == "openai"
+    chat = {"model": "smol", "messages": [{"role": "user", "content": " cat" * 60}], "max_tokens": 2}
+    assert sdk.chat.completions.create(**chat, response_format={"type": "json_object"}).muster["worker"] == "cpu"
     with pytest.raises(openai.BadRequestError, match="grammars"):
-        sdk.chat.completions.create(**chat, response_format={"type": "json_object"})
+        machine.sdk_for("openai").chat.completions.create(**chat, response_format={"type": "json_object"})
 
 
 def test_the_real_server_streams_refuses_and_is_cancelled(machine):

@@ -58,7 +58,7 @@ def test_a_model_that_cannot_be_served(machine, hub, model, words):
     ("arguments", "words"),
     [
         (["--backend", "cpu", "--json-model-override-args", '{"hidden_act": "gelu"}'], "`hidden_act`"),
-        (["--backend", "tpu"], "Use auto, cpu, mlx"),
+        (["--backend", "tpu"], "Use auto, cpu, cuda, mlx"),
         (["--backend", "no.such:Worker"], "No module named 'no'"),
         (["--backend", "json:JSONDecoder"], "not a subclass of muster.BaseModelWorker"),
         (["--backend", "openai"], "--upstream"),

@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from controller.addresses import AddressBook
 from controller.app import create_controller
 from gateway.app import create_gateway
@@ -7,6 +9,7 @@ from gateway.settings import GatewaySettings
 from tests.support.cluster import running_cluster
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate Operation ID")  # of GET and HEAD
 async def test_the_description_has_every_route_and_no_other(cluster):
     settings = GatewaySettings(join_token="j", admin_key="a")
     apps = create_gateway(cluster.dispatcher, settings), create_controller(settings, AddressBook())
