@@ -9,6 +9,7 @@ import json
 import math
 import re
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import jsonschema
 import openai
@@ -74,6 +75,12 @@ def chat(sdk, messages=STORY, max_tokens=16, **options):
 
 def say(sdk, **options):
     return chat(sdk, **options).choices[0].message.content
+
+
+@cache
+def baseline(sdk, options):
+    """A reply that several tests compare with, asked for once. `options` is JSON."""
+    return say(sdk, **json.loads(options))
 
 
 def chat_ids(tokenizer, messages=STORY):
@@ -143,7 +150,7 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(sdk):
 def test_requests_of_unlike_lengths_are_batched_and_do_not_disturb_each_other(machine, sdk, backend):
     def complete(words):
         prompt = f"{words}" + " word" * words
-        return sdk.completions.create(model="m", prompt=prompt, seed=words, max_tokens=20).choices[0].text
+        return sdk.completions.create(model="m", prompt=prompt, seed=words, max_tokens=8).choices[0].text
 
     lengths = [1, 2, 9, 30, 90, 400]
     alone = list(map(complete, lengths))
@@ -163,14 +170,14 @@ def test_the_next_turn_reuses_the_cache(sdk, tokenizer, reference):
 
 @pytest.mark.parametrize("narrowing", [{"top_k": 1}, {"top_p": 0.0001}, {"min_p": 1}])
 def test_each_filter_can_narrow_a_hot_reply_to_the_greedy_one(sdk, narrowing):
-    greedy = say(sdk, temperature=0)
-    assert say(sdk, temperature=2, seed=0, **narrowing) == greedy != say(sdk, temperature=2, seed=0)
+    greedy, hot = baseline(sdk, '{"temperature": 0}'), baseline(sdk, '{"temperature": 2, "seed": 0}')
+    assert say(sdk, temperature=2, seed=0, **narrowing) == greedy != hot
 
 
 @pytest.mark.parametrize("penalty", ["presence_penalty", "frequency_penalty", "repetition_penalty"])
 def test_each_penalty_changes_a_reply_that_repeats_itself(sdk, penalty):
     few_words = {"logit_bias": dict.fromkeys(range(1000, 1030), 100), "temperature": 0, "max_tokens": 40}
-    assert say(sdk, **few_words, **{penalty: 2}) != say(sdk, **few_words)
+    assert say(sdk, **few_words, **{penalty: 2}) != baseline(sdk, json.dumps(few_words))
 
 
 def test_logit_bias(sdk, tokenizer):

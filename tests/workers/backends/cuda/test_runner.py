@@ -115,7 +115,7 @@ def test_nothing_in_a_step_makes_the_host_wait(folder):
     seen, runner = set(), cuda_runner(folder)
     with Watch():
         run(runner, mixed_requests())
-    assert "sort" in seen and not seen & {
+    assert "topk" in seen and not seen & {
         "_local_scalar_dense",
         "item",
         "nonzero",
