@@ -55,7 +55,7 @@ _OWN_PARSER = {
         "thinking": {"open": "<ponder>", "close": "</ponder>"},
         "tool_calls": {
             "open_pattern": r"<use (?P<name>\w+)>",
-            "close": "</use>",
+            "close": ["</use>", "<|im_end|>"],
             "repeats": True,
             "content": "json",
             "transform": {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}},

@@ -38,9 +38,8 @@ class ChatTemplate:
         self.prints_parts = takes_parts and "'type'" in self._trial([Message("user", "Hello")], None)
         probe = self._trial(tool_prompts.PROBE_MESSAGES, tool_prompts.PROBE_TOOLS)
         self._shows_tools = "probe_description" in probe
-        self._shows_calls = "probe_value" in self._trial(
-            tool_prompts.PROBE_MESSAGES, None
-        )  # it may be another template
+        # Without tools, a model may use another of its templates.
+        self._shows_calls = "probe_value" in self._trial(tool_prompts.PROBE_MESSAGES, None)
         self.syntax = tool_prompts.syntax_in(probe) if self._shows_tools else None
 
     def writes(self, tools: Tools | None) -> bool:

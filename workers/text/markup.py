@@ -26,13 +26,8 @@ def markup_of(tokenizer: "ModelTokenizer", chat: Chat, prompt: list[int], sampli
     opens_in_reasoning = tags is not None and tail.endswith(tags[0])
     if tags and not opens_in_reasoning and (tail.endswith(tags[1]) or chat.ending == "continuation"):
         tags = None
-    pattern = sampling.pattern
-    if (
-        tags
-        and pattern
-        and not opens_in_reasoning
-        and any(tags[0] in text for text in (pattern.regex or "", *pattern.choices))
-    ):
+    dictated = (sampling.pattern.regex or "", *sampling.pattern.choices) if sampling.pattern else ()
+    if tags and not opens_in_reasoning and any(tags[0] in text for text in dictated):
         tags = None  # they are the caller's own
     # A grammar needs markers that we know. Where we know them all, our reader also streams arguments, and keeps
     # the space around a value.

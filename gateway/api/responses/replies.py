@@ -52,12 +52,8 @@ class ResponsesDialect:
 
     def keep_alive(self) -> bytes:
         """Codex counts only events as signs of life."""
-        brief: Json = self._envelope | {
-            "instructions": None,
-            "metadata": {},
-            "text": None,
-            "tools": [],
-        }  # these can be large
+        without_the_large: Json = {"instructions": None, "metadata": {}, "text": None, "tools": []}
+        brief = self._envelope | without_the_large
         return self._written([("in_progress", {"response": brief})])
 
     def error_event(self, problem: Problem) -> bytes:

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from common.generation import JsonFormat, Markup, Text
+from common.generation import Chat, JsonFormat, Markup, Message, Sampling, Text
 from tests.support.replies import TOOLS, Reply, deltas_of, gathered, settled
 from workers.text.replies.markup_reader import MarkupReader
 from workers.text.replies.parts import Parts
@@ -127,6 +127,15 @@ def test_a_call_that_is_cut_short_does_not_look_complete(like):
 
 def test_the_tokenizers_parser_passes_on_no_half_call(like):
     assert gathered(read(like("own"), '<use f>{"count": 1}', "length")).calls == []
+
+
+def test_the_tokenizers_parser_sees_the_end_token_and_goes_on_from_a_continued_message(like):
+    tokenizer = like("own")
+    *_, last = read(tokenizer, '<use f>{"count": 1}<|im_end|>', "length")
+    assert gathered([last]).calls == [("f", '{"count": 1}')]
+    chat = Chat([Message("user", "Hi"), Message("assistant", "Hello")], ending="continuation")
+    sampling, prompt = Sampling(seed=0, markup=Markup(has_own_parser=True)), tokenizer.encode(chat, 99)
+    assert gathered(deltas_of(tokenizer, prompt, sampling, tokenizer.encode(Text(" world"), 9))) == Reply(" world")
 
 
 def test_without_parallel_calls_the_reply_ends_with_the_first(like):
