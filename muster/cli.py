@@ -8,6 +8,7 @@ from typer.core import TyperCommand
 
 from common.errors import SetupError
 from muster import __version__
+from muster.bench.command import BenchFlags, bench
 from muster.cluster import each_model, run_cluster
 from muster.drain import drain
 from muster.flags import (
@@ -98,6 +99,15 @@ def _verify(
             raise SetupError(f"These workers of {model} do not agree with the reference: {', '.join(failed)}.")
 
     run_client(check)
+
+
+@muster.command("bench")
+@with_flag_groups
+def _bench(
+    url: Annotated[str, typer.Argument(metavar="URL", help="Any server of OpenAI's API.")], options: BenchFlags
+) -> None:
+    """Put load on a server, and report its throughput and latency. Exits with 1 if a request fails."""
+    run_client(lambda: bench(url, options))
 
 
 @muster.command("drain")

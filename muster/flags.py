@@ -81,6 +81,13 @@ class ModelFlags:
     )
     threads: int | None = flag(None, "Threads to compute with.", min=1, show_default="one for each core")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = flag("auto", "The weights' type; auto keeps theirs.")
+    quantization: Literal["int8", "int4"] | None = flag(None, "Shrink the weights to these as they are loaded.")
+    load_8bit: bool = flag(False, "FastChat's name for --quantization int8.")
+    kv_cache_dtype: Literal["auto", "float16"] = flag("auto", "The cache's type; auto is the one computed in.")
+    no_speculation: bool = flag(False, "Never guess the next tokens in order to check several in one step.")
+    draft_model: str | None = flag(
+        None, "A small model with the same tokenizer, to guess with.", show_default="guess from the context"
+    )
     context_length: int | None = flag(None, "The most tokens in a prompt and its reply.", min=2)
     max_total_tokens: int | None = flag(None, "The cache's size.", min=16, show_default="from free memory")
     max_prefill_tokens: int | None = flag(

@@ -22,6 +22,10 @@ _FASTCHAT_PORT = 21002
 _NEED_THE_MODEL = (
     "revision",
     "dtype",
+    "quantization",
+    "load_8bit",
+    "kv_cache_dtype",
+    "draft_model",
     "tokenizer_path",
     "json_model_override_args",
     "chat_template",
@@ -59,6 +63,10 @@ def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple
         revision=flags.revision,
         threads=flags.threads,
         dtype=flags.dtype,
+        quantization=flags.quantization or ("int8" if flags.load_8bit else None),
+        kv_cache_dtype=flags.kv_cache_dtype,
+        speculation=not flags.no_speculation,
+        draft_model=flags.draft_model,
         context_length=flags.context_length,
         max_total_tokens=flags.max_total_tokens,
         max_prefill_tokens=flags.max_prefill_tokens or DEFAULT_PREFILL_TOKENS,
@@ -105,6 +113,10 @@ def _backend(flags: ModelFlags) -> str:
         raise SetupError(f"{rest[0]!r} is no flag of ours. Those after `--` are for --backend vllm or neuron.")
     if flags.upstream and backend != "openai" and ":" not in backend:
         raise SetupError(f"The {backend} backend attaches no server. Leave out --upstream, or use --backend openai.")
+    if flags.load_8bit and flags.quantization == "int4":
+        raise SetupError("--load-8bit contradicts --quantization int4. Leave out one of them.")
+    if flags.draft_model and flags.no_speculation:
+        raise SetupError("--no-speculation leaves nothing for --draft-model to do. Leave out one of them.")
     for name in _NEED_THE_MODEL if backend == "openai" else ():
         if getattr(flags, name) != getattr(ModelFlags, name):
             raise SetupError(f"--{name.replace('_', '-')} cannot change an attached server. Set that on the server.")

@@ -27,6 +27,10 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     revision: str | None = None
     threads: int | None = None
     dtype: str = "auto"
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    speculation: bool = True
+    draft_model: str | None = None
     context_length: int | None = None
     max_total_tokens: int | None = None
     max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS

@@ -1,0 +1,1 @@
+"""`muster bench`: a load generator for any server of OpenAI's API."""
