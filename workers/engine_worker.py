@@ -20,6 +20,8 @@ from workers.defaults import ModelDefaults
 from workers.engine.engine import Engine
 from workers.engine.runner import Runner
 from workers.engine.sequence import Media, Sequence
+from workers.engine.speculation.context import ContextDrafter
+from workers.engine.speculation.speculator import Drafter
 from workers.engine.trials import Trials
 from workers.models.checkpoint import Checkpoint
 from workers.settings import WorkerSettings
@@ -72,6 +74,10 @@ class EngineWorker(BaseModelWorker):
     def load_runner(self, context_length: int) -> Runner[Any]:
         """Called on the engine's thread. It also sets `_precision`."""
 
+    def load_drafter(self) -> Drafter | None:
+        """Called on the engine's thread, after `load_runner`."""
+        return ContextDrafter() if self.settings.speculation else None
+
     def load_tokenizer(self) -> "ModelTokenizer":
         from workers.text.tokenizer import load_tokenizer  # seconds of imports, so not before the checks
 
@@ -80,7 +86,7 @@ class EngineWorker(BaseModelWorker):
 
     async def load(self) -> Capabilities:
         await asyncio.to_thread(self._open_model)
-        capacity = await self._engine.start(lambda: self.load_runner(self._context_length))
+        capacity = await self._engine.start(lambda: self.load_runner(self._context_length), self.load_drafter)
         if capacity < self._context_length:
             logger.warning(
                 "The cache holds %d tokens, so the context is that and not %d. --max-total-tokens sets its size.",

@@ -26,10 +26,13 @@ class Speeds:
     def has_timed_a_step(self) -> bool:
         return self._steps > 0
 
+    def step_seconds(self, sequences: float) -> float:
+        return self._lone + self._each * (sequences - 1)
+
     def add_prefill(self, tokens: int, seconds: float, beside: float = 0) -> None:
         """The time that a step of the sequences `beside` it takes is not the prompt's."""
         if beside >= 1:
-            seconds = max(seconds - self._lone - self._each * (beside - 1), seconds / 2)
+            seconds = max(seconds - self.step_seconds(beside), seconds / 2)
         self._prefill_tokens += tokens - 2 * _SMOOTHING * self._prefill_tokens
         self._prefill_seconds += max(seconds, 1e-6) - 2 * _SMOOTHING * self._prefill_seconds
 
@@ -42,7 +45,7 @@ class Speeds:
         elif others >= 1 and not self._knows_each:
             self._each, self._knows_each = min(max(seconds - self._lone, 0) / others, self._lone), True
         else:
-            expected, weight = self._lone + self._each * others, others / _BATCH_SCALE**2
+            expected, weight = self.step_seconds(sequences), others / _BATCH_SCALE**2
             # One pause, for a swap or a sleep, says little about the next step.
             surprise = (min(seconds, 4 * expected) - expected) * max(_SMOOTHING, 1 / self._steps)
             correction = surprise / (1 + weight * others)

@@ -1,5 +1,7 @@
 """Runners without a model."""
 
+from functools import partial
+
 from common.generation import Choice, Progress, Tokens
 from workers.engine.paged_cache import PagedCache
 from workers.engine.runner import OutOfMemoryError, Sampled
@@ -18,38 +20,38 @@ def expected_reply(prompt, length, stops=()):
 
 
 class PagedRunner:
-    """Its cache holds each position's whole history, so reading a wrong or stale block cannot go unnoticed.
-
-    It speculates: a step yields `yields()` tokens, and fills the rest of its lookahead with wrong guesses.
-    """
+    """Its cache holds each position's whole history, so reading a wrong or stale block cannot go unnoticed."""
 
     overlaps = False
 
-    def __init__(self, blocks, block_tokens, yields=lambda: 1, lookahead=0):
+    def __init__(self, blocks, block_tokens, lookahead=0, model=next_token):
         self.cache, self.lookahead = PagedCache(blocks, block_tokens), lookahead
-        self.computed_tokens = 0
-        self._block_tokens, self._yields, self._memory = block_tokens, yields, {}
+        self.computed_tokens = self.guessed_tokens = self.steps = 0
+        self._block_tokens, self._model, self._memory = block_tokens, model, {}
 
     def _slot(self, sequence, position):
         return self.cache.blocks(sequence)[position // self._block_tokens], position % self._block_tokens
 
+    def _draw(self, sequence, guesses):
+        token = self._model(sequence.token_ids)
+        return Sampled(token, draw_next=partial(self._draw, sequence, guesses[1:]) if guesses[:1] == [token] else None)
+
     def submit(self, batch):
-        results = []
+        self.steps += 1
         for chunk in batch:
-            sequence = chunk.sequence
+            assert len(chunk.guesses) <= self.lookahead
             self.computed_tokens += chunk.stop - chunk.start
-            results.append(reply := expected_reply(sequence.token_ids, self._yields() if chunk.samples else 0))
-            written = sequence.token_ids + reply[:-1] + ["wrong"] * self.lookahead
-            end = min(chunk.stop + self.lookahead * chunk.samples, sequence.max_length)
-            for position in range(chunk.start, end):
-                self._memory[self._slot(sequence, position)] = written[: position + 1]
+            self.guessed_tokens += len(chunk.guesses)
+            written = chunk.sequence.token_ids[: chunk.stop] + chunk.guesses
+            for position in range(chunk.start, len(written)):
+                self._memory[self._slot(chunk.sequence, position)] = written[: position + 1]
         for chunk in batch:
             for position in range(chunk.stop):
                 assert self._memory[self._slot(chunk.sequence, position)] == chunk.sequence.token_ids[: position + 1]
-        return results
+        return [self._draw(chunk.sequence, chunk.guesses) if chunk.samples else Sampled() for chunk in batch]
 
     def collect(self, results):
-        return list(map(Sampled, results))
+        return results
 
 
 class PerSequenceRunner:
@@ -84,7 +86,7 @@ class PerSequenceRunner:
     def submit(self, batch):
         for chunk in batch:
             self._held[chunk.sequence][chunk.start :] = chunk.sequence.token_ids[chunk.start : chunk.stop]
-        return [Sampled([next_token(self._held[chunk.sequence])] if chunk.samples else []) for chunk in batch]
+        return [Sampled(next_token(self._held[chunk.sequence]) if chunk.samples else None) for chunk in batch]
 
     def collect(self, results):
         return results
@@ -112,7 +114,7 @@ class OverlappingRunner:
             self._memory |= {slots[at]: tokens[: at + 1] for at in range(chunk.start, chunk.stop)}
             assert all(self._memory[slots[at]] == tokens[: at + 1] for at in range(chunk.stop)) and None not in tokens
             self._drawn |= {sequence: next_token(tokens)} if chunk.samples else {}
-        return [Sampled([self._drawn[chunk.sequence]] if chunk.samples else []) for chunk in batch]
+        return [Sampled(self._drawn.get(chunk.sequence)) for chunk in batch]
 
     def collect(self, results):
         self._check_memory()

@@ -23,7 +23,7 @@ class Plan(NamedTuple):
     lengths: Ints
     table_starts: Ints  # where its blocks begin in `tables`
     tables: Ints
-    sampled: Ints  # the tokens whose logits are wanted: each chunk's scored ones, then the one that it samples from
+    sampled: Ints  # the tokens whose logits are wanted: each chunk's scored ones, then those that it samples from
 
     def flattened(self) -> Ints:
         return np.concatenate([list(map(len, self)), *self])
@@ -41,12 +41,14 @@ def plan_of(batch: Batch, cache: PagedCache, last_drawing: Iterable[Sequence] = 
     for chunk in batch:
         token_ids += chunk.sequence.token_ids[chunk.start : chunk.stop] or [draws[chunk.sequence]]
         sampled += (len(token_ids) - chunk.stop + at for at in chunk.scored)
+        token_ids += chunk.guesses
         if chunk.samples:
-            sampled.append(len(token_ids) - 1)
+            sampled += range(len(token_ids) - 1 - len(chunk.guesses), len(token_ids))
     blocks = [cache.blocks(chunk.sequence) for chunk in batch]
-    lengths, stops, counts = np.array(
-        [(c.stop - c.start, c.stop, len(own)) for c, own in zip(batch, blocks, strict=True)]
+    starts, stops, counts = np.array(
+        [(c.start, c.stop + len(c.guesses), len(own)) for c, own in zip(batch, blocks, strict=True)]
     ).T.copy()
+    lengths = stops - starts
     positions = np.arange(len(token_ids)) + np.repeat(stops - np.cumsum(lengths), lengths)
     table_starts, tables = np.cumsum(counts) - counts, np.fromiter(chain.from_iterable(blocks), np.int64, counts.sum())
     index, place = np.divmod(positions, cache.block_tokens)

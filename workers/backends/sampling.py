@@ -12,6 +12,8 @@
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -48,9 +50,15 @@ def sample(logits: Floats, sequence: Sequence) -> Sampled:
             ids = ids[weights[ids] >= options.min_p]
         noise = uniforms(options.seed, sequence.choice, len(sequence.token_ids), ids)
         token_id = int(ids[(weights[ids] / -np.log(noise)).argmax()])
-    if options.logprobs is None:
-        return Sampled([token_id])
-    return Sampled([token_id], [_logprobs(logits, token_id, options.logprobs)])
+    return Sampled(token_id, None if options.logprobs is None else _logprobs(logits, token_id, options.logprobs))
+
+
+def sample_guessed(rows: Floats, sequence: Sequence, guesses: list[int]) -> Sampled:
+    """`rows` holds the logits after the sequence, then those after each guess."""
+    drawn = sample(rows[0], sequence)
+    if guesses[:1] != [drawn.token_id]:
+        return drawn
+    return replace(drawn, draw_next=partial(sample_guessed, rows[1:], sequence, guesses[1:]))
 
 
 def score_prompt(rows: Iterable[Floats], sequence: Sequence, positions: range) -> list[Logprobs]:

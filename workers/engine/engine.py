@@ -10,6 +10,7 @@ from common.status import Activity
 from workers.engine.runner import Runner
 from workers.engine.scheduler import Advance, Scheduler
 from workers.engine.sequence import Sequence
+from workers.engine.speculation.speculator import Drafter
 from workers.engine.stepper import Stepper
 
 STUCK_SECONDS = 120.0  # steps are sized to take two at the most
@@ -25,9 +26,11 @@ class Engine:
         self._inbox: SimpleQueue[tuple[Callable[[Scheduler, Sequence], None], Sequence]] = SimpleQueue()
         self._listeners: dict[Sequence, asyncio.Queue[Advance]] = {}
 
-    async def start(self, load_runner: Callable[[], Runner[Any]]) -> int:
-        """Loads the runner, and returns how many tokens its cache holds."""
-        threading.Thread(target=self._run, args=[load_runner], name="engine", daemon=True).start()
+    async def start(
+        self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[], Drafter | None] = lambda: None
+    ) -> int:
+        """Loads both, and returns how many tokens the runner's cache holds."""
+        threading.Thread(target=self._run, args=[load_runner, load_drafter], name="engine", daemon=True).start()
         return await self._capacity
 
     async def watch(self) -> NoReturn:
@@ -67,18 +70,18 @@ class Engine:
             if (listener := self._listeners.get(advance.sequence)) is not None:
                 listener.put_nowait(advance)
 
-    def _run(self, load_runner: Callable[[], Runner[Any]]) -> None:
+    def _run(self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[], Drafter | None]) -> None:
         outcome: asyncio.Future[Any] = self._capacity
         try:
             runner = load_runner()
+            stepper = Stepper(runner, self._max_prefill_tokens, load_drafter())
             self._loop.call_soon_threadsafe(outcome.set_result, runner.cache.capacity)
             outcome = self._failure
-            self._serve(runner)
+            self._serve(stepper)
         except Exception as error:
             self._loop.call_soon_threadsafe(outcome.set_exception, error)
 
-    def _serve(self, runner: Runner[Any]) -> NoReturn:
-        stepper = Stepper(runner, self._max_prefill_tokens)
+    def _serve(self, stepper: Stepper) -> NoReturn:
         while True:
             self.activity = stepper.activity
             if stepper.is_idle or not self._inbox.empty():

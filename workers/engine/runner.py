@@ -1,5 +1,6 @@
 """What the engine asks of a device. Tensors, logits included, stay behind this interface."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol, TypeVar
 
@@ -17,6 +18,7 @@ class Chunk:
     start: int
     stop: int
     samples: bool  # whether it reaches the sequence's end, so that a token follows
+    guesses: list[int] = field(default_factory=list)  # at the tokens from `stop` on, which are computed too
 
     @property
     def scored(self) -> range:
@@ -30,15 +32,15 @@ Batch = list[Chunk]
 
 @dataclass(frozen=True)
 class Sampled:
-    """A chunk's new tokens: none for part of a prompt, usually one, several when a runner speculates.
+    """What a step made of a chunk."""
 
-    All but the last of them must have their keys and values in the cache.
-    """
-
-    token_ids: list[int] = field(default_factory=list)
-    logprobs: list[Logprobs] = field(default_factory=list)  # for each token, if the sequence asked
+    token_id: int | None = None  # None for part of a prompt
+    logprobs: Logprobs | None = None  # if the sequence asked
     prompt_logprobs: list[Logprobs] = field(default_factory=list)  # for each of the chunk's `scored`
     fault: str | None = None  # why this sequence cannot go on; the rest of the batch is unharmed
+    # If the token is the one guessed, this draws the next. It is called once the sequence has taken the token,
+    # since penalties and the grammar depend on that.
+    draw_next: Callable[[], "Sampled"] | None = None
 
 
 class OutOfMemoryError(Exception):
@@ -53,7 +55,7 @@ class Runner(Protocol[Handle]):
 
     @property
     def lookahead(self) -> int:
-        """How many guessed tokens it may write beyond a chunk that samples, short of `max_length`."""
+        """How many `guesses` a chunk may have."""
 
     @property
     def overlaps(self) -> bool:

@@ -87,13 +87,10 @@ class Scheduler:
             self._in_flight.remove(chunk)
             if chunk.sequence.prompt_logprobs is not None:
                 chunk.sequence.prompt_logprobs += result.prompt_logprobs
-            if result.fault:
-                self.remove(chunk.sequence)
-                advances.append(Advance(chunk.sequence, [], [], None, result.fault))
-            elif not chunk.samples:
+            if chunk.samples or result.fault:
+                advances += self._extend(chunk.sequence, result)
+            else:
                 self._cache.commit(chunk.sequence, chunk.stop)
-            elif (advance := self._extend(chunk.sequence, result)).token_ids:
-                advances.append(advance)
         return advances
 
     def step_back(self) -> None:
@@ -105,18 +102,24 @@ class Scheduler:
             self._preempt()
         self.most_running = max(len(self.running), 1)
 
-    def _extend(self, sequence: Sequence, result: Sampled) -> Advance:
-        reason, kept = None, 0
-        sequence.awaited -= self._overlaps
-        while kept < len(result.token_ids) and reason is None:
-            reason = sequence.append(result.token_ids[kept])
-            kept += 1
-        # This rolls back wrong guesses, and a last position that yielded no token.
-        sequence.computed = len(sequence.token_ids) + sequence.awaited - 1
-        self._cache.commit(sequence, len(sequence.token_ids) - 1)
-        if reason:
+    def _extend(self, sequence: Sequence, first: Sampled) -> list[Advance]:
+        token_ids, logprobs, reason, result = [], [], None, first
+        while result.token_id is not None:
+            token_ids.append(result.token_id)
+            logprobs += [result.logprobs] if result.logprobs else []
+            reason = sequence.append(result.token_id)
+            result = result.draw_next() if result.draw_next and not reason else Sampled()
+        advances = []
+        if token_ids:
+            sequence.awaited -= self._overlaps
+            sequence.computed = len(sequence.token_ids) + sequence.awaited - 1  # wrong guesses are written over
+            self._cache.commit(sequence, len(sequence.token_ids) - 1)
+            advances.append(Advance(sequence, token_ids, logprobs, reason, None))
+        if result.fault:
+            advances.append(Advance(sequence, [], [], None, result.fault))
+        if reason or result.fault:
             self.remove(sequence)
-        return Advance(sequence, result.token_ids[:kept], result.logprobs[:kept], reason, None)
+        return advances
 
     def _room_for(self, sequence: Sequence) -> int:
         return min(len(sequence.token_ids) + sequence.awaited + self._lookahead, sequence.max_length)

@@ -9,6 +9,7 @@ from common.status import Activity
 from workers.engine.pace import Pace
 from workers.engine.runner import Batch, OutOfMemoryError, Runner
 from workers.engine.scheduler import Advance, Scheduler
+from workers.engine.speculation.speculator import Drafter, add_guesses
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +23,9 @@ class _Submitted(NamedTuple):
 
 
 class Stepper:
-    def __init__(self, runner: Runner[Any], max_prefill_tokens: int) -> None:
-        self.scheduler = Scheduler(runner.cache, runner.lookahead, overlaps=runner.overlaps)
+    def __init__(self, runner: Runner[Any], max_prefill_tokens: int, drafter: Drafter | None = None) -> None:
+        self._drafter = drafter if runner.lookahead else None
+        self.scheduler = Scheduler(runner.cache, runner.lookahead if drafter else 0, overlaps=runner.overlaps)
         self._runner = runner
         self._pace = Pace()
         self._max_prefill_tokens = self._prefill_tokens = max_prefill_tokens
@@ -42,7 +44,11 @@ class Stepper:
 
     def step(self) -> list[Advance]:
         budget = self._pace.prefill_budget(self._prefill_tokens, beside_streams=self.scheduler.is_decoding)
-        batch, now = self.scheduler.schedule(budget), time.perf_counter()
+        batch = self.scheduler.schedule(budget)
+        if self._drafter:
+            self._drafter.keep_only(self.scheduler.running)
+            add_guesses(batch, self._drafter, self._runner.lookahead, self._pace.speeds)
+        now = time.perf_counter()
         try:
             if batch:
                 self._submitted.append(_Submitted(batch, self._runner.submit(batch), now))

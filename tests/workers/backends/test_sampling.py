@@ -18,8 +18,7 @@ def draw(logits, prompt=(0,), reply=(), choice=0, **sampling):
     sequence = new_sequence(prompt, 99, **sampling)
     sequence.token_ids += reply
     sequence.choice = choice
-    (token,) = sample(np.array(logits, np.float32), sequence).token_ids
-    return token
+    return sample(np.array(logits, np.float32), sequence).token_id
 
 
 def plain_uniform(*parts):
@@ -108,7 +107,7 @@ def test_biases_and_penalties(logits, options, token):
 
 def test_logprobs_are_the_models_own():
     sequence = new_sequence([0], 1, logit_bias={0: 100}, logprobs=2)
-    (logprobs,) = sample(np.log([0.1, 0.6, 0.3], dtype=np.float32), sequence).logprobs
+    logprobs = sample(np.log([0.1, 0.6, 0.3], dtype=np.float32), sequence).logprobs
     assert logprobs.chosen == pytest.approx(math.log(0.1))
     assert logprobs.top == [(1, pytest.approx(math.log(0.6))), (2, pytest.approx(math.log(0.3)))]
 
@@ -116,4 +115,4 @@ def test_logprobs_are_the_models_own():
 @pytest.mark.parametrize("broken", [np.nan, np.inf])
 def test_logits_that_are_not_finite_are_a_fault(broken):
     sampled = sample(np.array([0, broken], np.float32), new_sequence([0], 1, temperature=1))
-    assert sampled.fault and not sampled.token_ids
+    assert sampled.fault and sampled.token_id is None

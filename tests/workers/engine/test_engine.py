@@ -51,7 +51,7 @@ async def test_a_runner_that_cannot_load_says_why():
 
 
 async def test_a_dead_thread_is_noticed():
-    engine = await started(PagedRunner(10, 4, yields=lambda: 1 // 0))
+    engine = await started(PagedRunner(10, 4, model=lambda _: 1 // 0))
     waiting = asyncio.create_task(reply(engine, [1], 5))
     with pytest.raises(ZeroDivisionError):
         await engine.watch()
@@ -60,7 +60,7 @@ async def test_a_dead_thread_is_noticed():
 
 async def test_a_stuck_thread_is_noticed_and_an_idle_one_is_not(monkeypatch):
     monkeypatch.setattr("workers.engine.engine.STUCK_SECONDS", 0.1)
-    engine = await started(PagedRunner(10, 4, yields=threading.Event().wait))
+    engine = await started(PagedRunner(10, 4, model=lambda _: threading.Event().wait()))
     watching = asyncio.create_task(engine.watch())
     await asyncio.sleep(0.3)
     assert not watching.done()
@@ -80,7 +80,7 @@ def test_a_slow_device_takes_smaller_bites_of_a_prompt(seconds, beside_streams, 
 
 async def test_a_step_that_reads_images_may_take_long(monkeypatch):
     monkeypatch.setattr("workers.engine.engine.STUCK_SECONDS", 0.1)
-    engine = await started(PagedRunner(10, 4, yields=threading.Event().wait))
+    engine = await started(PagedRunner(10, 4, model=lambda _: threading.Event().wait()))
     (pictured := new_sequence([1] * 8, 5)).media = Media(b"", end=7, inputs=None)
     tasks = [asyncio.create_task(engine.watch()), asyncio.ensure_future(anext(engine.generate(pictured)))]
     await asyncio.sleep(0.5)

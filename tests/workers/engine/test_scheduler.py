@@ -81,14 +81,11 @@ def play(runner, plan, budget, overlap):
     st.integers(1, 5),
     st.integers(0, 6),
     st.integers(1, 20),
-    st.sampled_from([[1], [1, 0, 3], [2]]),
     st.booleans(),
 )
-def test_any_traffic_gets_the_right_replies_from_a_paged_cache(
-    plan, block_tokens, spare_blocks, budget, yields, overlap
-):
+def test_any_traffic_gets_the_right_replies_from_a_paged_cache(plan, block_tokens, spare_blocks, budget, overlap):
     blocks = -(-LONGEST // block_tokens) + spare_blocks
-    play(PagedRunner(blocks, block_tokens, itertools.cycle(yields).__next__, max(yields) - 1), plan, budget, overlap)
+    play(PagedRunner(blocks, block_tokens), plan, budget, overlap)
 
 
 @given(st.lists(requests, min_size=1, max_size=10), st.integers(LONGEST, 3 * LONGEST), st.integers(1, 20))
@@ -172,14 +169,6 @@ def test_a_short_prompt_does_not_wait_out_a_long_one():
     assert long.computed == 4 * 16 - 30
 
 
-def test_right_guesses_are_not_computed_again():
-    runner = PagedRunner(20, 4, yields=lambda: 3, lookahead=4)
-    scheduler = started(runner, new_sequence([1] * 5, 30))
-    while not scheduler.is_idle:
-        step(scheduler, runner)
-    assert runner.computed_tokens == 5 + 9
-
-
 def test_pressure_preempts_the_youngest():
     runner, old, young = PagedRunner(6, 4), new_sequence([1] * 4, 20), new_sequence([2] * 4, 20)
     scheduler = started(runner, old, young)
@@ -191,7 +180,7 @@ def test_pressure_preempts_the_youngest():
 def test_a_fault_ends_one_sequence_and_publishes_nothing_of_it():
     runner, faulty, healthy = PagedRunner(20, 4), new_sequence([1] * 9, 5), new_sequence([2] * 9, 5)
     scheduler = started(runner, faulty, healthy)
-    advances = scheduler.record(scheduler.schedule(100), [Sampled(fault="NaN"), Sampled([0])])
+    advances = scheduler.record(scheduler.schedule(100), [Sampled(fault="NaN"), Sampled(0)])
     assert [(advance.fault, advance.token_ids) for advance in advances] == [("NaN", []), (None, [0])]
     assert scheduler.running == [healthy]
     scheduler.add(retry := new_sequence([1] * 9, 5))

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import torch
@@ -15,7 +14,7 @@ from workers.backends.cpu.kernels.simd import Floats
 from workers.backends.cpu.kernels.team import Team
 from workers.backends.cpu.kernels.tiles import ATTENTION_ROWS
 from workers.backends.plan import Plan, plan_of
-from workers.backends.sampling import sample, score_prompt
+from workers.backends.sampling import sample_guessed, score_prompt
 from workers.engine.paged_cache import PagedCache
 from workers.engine.runner import Batch, Chunk, Sampled
 from workers.engine.sequence import Sequence
@@ -26,7 +25,7 @@ from workers.parallel.group import Group
 
 
 class CpuRunner:
-    lookahead = 0
+    lookahead = 15
     overlaps = False
 
     def __init__(
@@ -63,10 +62,11 @@ class CpuRunner:
 
     def collect(self, handle: tuple[Batch, Floats]) -> list[Sampled]:
         batch, logits = handle
-        rows, results = iter(logits), []
+        results = []
         for chunk in batch:
-            scores = score_prompt(islice(rows, len(chunk.scored)), chunk.sequence, chunk.scored)
-            result = sample(next(rows), chunk.sequence) if chunk.samples else Sampled()
+            scores = score_prompt(logits[: len(chunk.scored)], chunk.sequence, chunk.scored)
+            rows, logits = logits[len(scores) :], logits[len(scores) + chunk.samples + len(chunk.guesses) :]
+            result = sample_guessed(rows, chunk.sequence, chunk.guesses) if chunk.samples else Sampled()
             results.append(replace(result, prompt_logprobs=scores) if scores else result)
         return results
 

@@ -91,8 +91,8 @@ class CudaRunner:
             count = 0 if wanted is None else len(positions) + chunk.samples
             scores = [_logprobs(row, wanted or 0) for row in islice(rows, count)]
             token_id, is_finite = next(drawn) if chunk.samples else (None, True)
-            tokens = [] if token_id is None else [int(token_id)]
-            sampled = Sampled(tokens, scores[len(positions) :], scores[: len(positions)])
+            own = scores.pop() if len(scores) > len(positions) else None
+            sampled = Sampled(None if token_id is None else int(token_id), own, scores)
             answers.append(sampled if is_finite else Sampled(fault=NOT_FINITE))
         return answers
 

@@ -59,7 +59,7 @@ def test_a_changing_batch_of_unlike_requests_draws_what_the_specification_does(s
     for _ in range(12):
         batch = choose.sample(sequences, choose.randint(1, 30))
         logits = (numbers.normal(size=(len(batch), size)) * 8).round().astype(np.float32) / 4  # with many ties
-        expected = [sample(row, sequence).token_ids[0] for row, sequence in zip(logits, batch, strict=True)]
+        expected = [sample(row, sequence).token_id for row, sequence in zip(logits, batch, strict=True)]
         assert drawn(sampler, logits, batch)[0] == expected
         for sequence, token in zip(batch, expected, strict=True):
             sequence.token_ids.append(token)

@@ -1,0 +1,123 @@
+import itertools
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.models import new_sequence
+from tests.support.runners import PagedRunner, expected_reply, next_token
+from workers.engine.runner import Chunk, Sampled
+from workers.engine.scheduler import Scheduler
+from workers.engine.speculation.context import ContextDrafter
+from workers.engine.speculation.model import ModelDrafter
+from workers.engine.speculation.odds import worth_making
+from workers.engine.speculation.speculator import Terms, add_guesses
+from workers.engine.stepper import Stepper
+from workers.speeds import Speeds
+
+
+@pytest.fixture(autouse=True, scope="module")
+def steady_speeds():
+    """In place of a clock: a further row adds a tenth to a step, and a draft model's steps are as good as free."""
+
+    class Quick(Speeds):
+        def step_seconds(self, sequences):
+            return 0.01
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Speeds, "step_seconds", lambda _, sequences: 0.9 + 0.1 * sequences)
+        patch.setattr("workers.engine.speculation.model.Speeds", Quick)
+        yield
+
+
+def run(runner, drafter, sequences, budget=64):
+    stepper, replies = Stepper(runner, budget, drafter), {sequence: [] for sequence in sequences}
+    for sequence in sequences:
+        stepper.scheduler.add(sequence)
+    while not stepper.is_idle:
+        for advance in stepper.step():
+            replies[advance.sequence] += advance.token_ids
+    assert runner.cache.used == 0
+    return list(replies.values())
+
+
+def sometimes_wrong(tokens):
+    return next_token(tokens) if hash(tuple(tokens)) % 4 else 0
+
+
+def copying(period):
+    return lambda tokens: tokens[-period]
+
+
+requests = st.tuples(
+    st.lists(st.integers(0, 2), min_size=1, max_size=12), st.integers(1, 24), st.sampled_from([(), (), (2,)])
+)
+
+
+@given(st.lists(requests, min_size=1, max_size=6), st.integers(1, 5), st.integers(0, 8), st.integers(0, 30))
+def test_guesses_change_no_reply_whatever_room_the_caches_have(plan, block_tokens, spare_blocks, draft_blocks):
+    runner = PagedRunner(-(-36 // block_tokens) + spare_blocks, block_tokens, lookahead=4)
+    draft = PagedRunner(draft_blocks, block_tokens, model=sometimes_wrong)
+    drafter = ModelDrafter(draft) if draft_blocks else ContextDrafter()
+    sequences = [new_sequence(prompt, length, stop_token_ids=stops) for prompt, length, stops in plan]
+    assert run(runner, drafter, sequences, budget=8) == [expected_reply(*request) for request in plan]
+    drafter.keep_only([])
+    assert draft.cache.used == 0
+
+
+@pytest.mark.parametrize("period", [100, 3])
+def test_copying_from_the_context_takes_few_steps_and_computes_no_token_twice(period):
+    runner, prompt = PagedRunner(100, 4, lookahead=7, model=copying(period)), list(range(100))
+    (reply,) = run(runner, ContextDrafter(), [new_sequence(prompt, 100)], budget=100)
+    assert reply == (prompt[-period:] * 100)[:100]
+    assert runner.steps < 30
+    assert runner.computed_tokens + runner.guessed_tokens == 199
+
+
+def test_the_longest_match_is_followed_and_not_the_latest():
+    sequence = new_sequence([*range(1, 12), 50, 6, 7, 8, 60, *range(1, 9)], 10)
+    assert ContextDrafter().draft({sequence: 3}, Terms(0.05, 1)) == {sequence: [9, 10, 11]}
+
+
+def test_a_good_draft_model_saves_steps_once_it_has_read_a_long_prompt():
+    runner, draft, prompt = PagedRunner(200, 4, lookahead=7), PagedRunner(200, 4), [1, 2] * 200
+    assert run(runner, ModelDrafter(draft), [new_sequence(prompt, 100)], 400) == [expected_reply(prompt, 100)]
+    assert runner.steps < 50
+    assert draft.computed_tokens <= 500
+
+
+@pytest.mark.parametrize("has_model", [False, True])
+def test_guesses_that_miss_are_soon_given_up(has_model):
+    runner = PagedRunner(200, 4, lookahead=7, model=lambda tokens: hash(tuple(tokens)) % 50)
+    drafter = ModelDrafter(PagedRunner(200, 4, model=lambda _: 99)) if has_model else ContextDrafter()
+    run(runner, drafter, [new_sequence([1, 2, 3], 500)])
+    assert 0 < runner.guessed_tokens < 100  # at a tenth of a step each, 2% of the time
+
+
+def test_a_fuller_batch_guesses_less_and_one_with_a_prompt_not_at_all():
+    speeds = Speeds()
+    speeds.add_step(1, 1)
+
+    def guesses(streams, *others):
+        batch = [Chunk(new_sequence([*range(40), *range(20)], 99), 59, 60, samples=True) for _ in range(streams)]
+        add_guesses([*batch, *others], ContextDrafter(), 15, speeds)
+        return len(batch[0].guesses)
+
+    assert guesses(1) > guesses(8) > guesses(32) == 0
+    assert guesses(1, Chunk(new_sequence([1] * 30, 1), 0, 16, samples=False)) == 0
+
+
+@given(st.lists(st.floats(0, 1), max_size=8).map(lambda chances: sorted(chances, reverse=True)), st.floats(0.05, 2))
+def test_no_other_number_of_guesses_pays_better(chances, price):
+    def rate(count):
+        return (1 + sum(itertools.accumulate(chances[:count], float.__mul__))) / (1 + price * count)
+
+    assert rate(worth_making(chances, price)) == pytest.approx(max(map(rate, range(len(chances) + 1))))
+
+
+def test_a_fault_after_a_right_guess_keeps_the_token_before_it():
+    scheduler = Scheduler(PagedRunner(20, 4).cache)
+    scheduler.add(new_sequence([1] * 9, 5))
+    advances = scheduler.record(scheduler.schedule(100), [Sampled(7, draw_next=lambda: Sampled(fault="NaN"))])
+    assert [(advance.token_ids, advance.fault) for advance in advances] == [([7], None), ([], "NaN")]
+    assert scheduler.is_idle
