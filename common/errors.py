@@ -24,6 +24,7 @@ class Problem(Struct, frozen=True):
     param: str | None = None
     prompt_tokens: int | None = None  # of one that was too long, which a worker with more context may take
     context_length: int | None = None  # that it was too long for
+    retry_after: int | None = None  # seconds, if they are known
 
 
 class RequestError(MusterError):

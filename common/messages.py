@@ -5,6 +5,9 @@ from msgspec import Struct
 from common.errors import Problem
 from common.features import Answer, Work
 from common.generation import Delta, Progress, Request
+from common.keys import Key
+from common.machines import MachineStatus, Order, Outcome
+from common.reports import Offer, Report, Spending
 from common.status import WorkerStatus
 
 PROTOCOL_VERSION = 1
@@ -12,6 +15,8 @@ PROTOCOL_VERSION = 1
 CONTROLLER_PATH = "/link/controller"
 GATEWAY_PATH = "/link/gateway"
 REPLICA_PATH = "/link/replica"  # at a controller, for launch-gateway
+MACHINE_PATH = "/link/machine"  # at a controller, for a worker's supervisor
+FILES_PATH = "/link/files"  # at a controller, which relays models' files over plain HTTP
 
 # Sent when a worker dials, so that a refusal needs no message that both versions can read.
 PROTOCOL_HEADER = "x-muster-protocol"
@@ -25,6 +30,8 @@ class Directory(Struct, frozen=True, tag=True):
     gateways: list[str]  # an empty URL is the controller's own, as it was dialled
     controllers: list[str] = []
     own: str | None = None  # how other controllers name this one
+    started_at: float = 0.0
+    join_token: str | None = None  # if it has been rotated since this link was made
 
 
 class Drain(Struct, frozen=True, tag=True):
@@ -35,6 +42,7 @@ class ReplicaStatus(Struct, frozen=True, tag=True):
     """A gateway's heartbeat to a controller."""
 
     address: str  # for workers to dial
+    report: Report | None = None
 
 
 class Access(Struct, frozen=True, tag=True):
@@ -43,6 +51,10 @@ class Access(Struct, frozen=True, tag=True):
     join_token: str
     api_keys: tuple[str, ...]
     directory: Directory
+    keys: tuple[Key, ...] | None = None  # None: as last sent on this link
+    evictions: int = 0  # how often the token has been rotated so as to shut out the workers that are linked
+    offers: dict[str, Offer] = {}  # by model
+    spending: dict[str, dict[str, Spending]] = {}  # by gateway, and by key id
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
@@ -99,5 +111,5 @@ class Encoded(Struct, frozen=True, tag=True):
     result: Answer
 
 
-_Membership = WorkerStatus | Directory | Drain | ReplicaStatus | Access | Heartbeat
+_Membership = WorkerStatus | Directory | Drain | ReplicaStatus | Access | Heartbeat | MachineStatus | Order | Outcome
 LinkMessage = _Membership | Submit | Cancel | Accepted | Busy | Failed | SlotFree | Output | Encoded

@@ -1,5 +1,6 @@
 """The secrets in the state folder: made on first use, readable by their owner alone."""
 
+import errno
 import os
 import secrets
 import tempfile
@@ -55,10 +56,31 @@ class SecretStore:
         except OSError as error:
             raise self._unusable(error) from None
 
+    def replace(self, name: str, secret: str) -> None:
+        """In one step, so that a reader finds the old one or the new."""
+        draft = f".{name}.{secrets.token_hex(4)}"
+        try:
+            self._store(draft, secret)
+            (self.folder / draft).replace(self.folder / name)
+        except OSError as error:
+            raise self._unusable(error) from None
+
+    def prepare(self) -> Path:
+        """The folder, for other things to be kept in. Refuses one of a newer format."""
+        try:
+            if self.find("format") is None:
+                self._make_folder()
+        except OSError as error:
+            raise self._unusable(error) from None
+        return self.folder
+
     def _store(self, name: str, secret: str) -> None:
+        self._make_folder()
+        self._create(name, secret)
+
+    def _make_folder(self) -> None:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._create("format", _FORMAT_VERSION)
-        self._create(name, secret)
 
     def _read(self, name: str) -> str | None:
         try:
@@ -83,8 +105,9 @@ class SecretStore:
                 (self.folder / name).stat()  # raises for a dangling symbolic link
 
     def _unusable(self, error: OSError) -> SetupError:
+        remedy = "Free some space, or choose" if error.errno == errno.ENOSPC else "Choose"
         return SetupError(
-            f"Cannot use the state folder {self.folder}: {error.strerror}. Choose another with --state-dir."
+            f"Cannot use the state folder {self.folder}: {error.strerror}. {remedy} another with --state-dir."
         )
 
 

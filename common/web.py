@@ -1,7 +1,7 @@
 """What the controller's and the gateway's routes share: secrets in headers, errors, and workers' links."""
 
 import hmac
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import msgspec
@@ -50,7 +50,7 @@ def error_body(problem: Problem) -> dict[str, Any]:
 def error_response(problem: Problem, body: object = None) -> Response:
     response = json_response(body or error_body(problem), problem.status)
     if problem.status in (429, 503):
-        response.headers["retry-after"] = str(_RETRY_AFTER_SECONDS)
+        response.headers["retry-after"] = str(problem.retry_after or _RETRY_AFTER_SECONDS)
     elif problem.status == 401:
         response.headers["www-authenticate"] = "Bearer"
     elif problem.status == 408:
@@ -58,11 +58,18 @@ def error_response(problem: Problem, body: object = None) -> Response:
     return response
 
 
-def borne(headers: Headers, secrets: Iterable[str]) -> str | None:
-    """The one of `secrets` that the request holds, as a bearer token or in Anthropic's `x-api-key`."""
+def offered_secrets(headers: Headers) -> Iterator[str]:
+    """What the request holds, as a bearer token and in Anthropic's `x-api-key`."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    given = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
-    offered = [text.strip().encode("latin-1") for text in given if text.strip()]
+    if scheme.lower() == "bearer" and (token := token.strip()):
+        yield token
+    if token := headers.get("x-api-key", "").strip():
+        yield token
+
+
+def borne(headers: Headers, secrets: Iterable[str]) -> str | None:
+    """The one of `secrets` that the request holds."""
+    offered = [text.encode("latin-1") for text in offered_secrets(headers)]
     return next((secret for secret in secrets for text in offered if hmac.compare_digest(text, secret.encode())), None)
 
 

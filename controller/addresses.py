@@ -1,29 +1,28 @@
 """The other gateways and controllers of the cluster, which workers are told to dial too."""
 
-import logging
+import time
 from collections import Counter
 from collections.abc import Iterable
 
 from common.addresses import is_loopback, is_loopback_url
 from common.messages import Directory
 
-logger = logging.getLogger(__name__)
-
 
 class AddressBook:
-    def __init__(self) -> None:
+    def __init__(self, public: str = "http://127.0.0.1:8000") -> None:
+        self.public = public  # a guess at how other machines reach this controller
+        self.started_at = time.time()
         self.own: str | None = None  # how other controllers name this one, if there are any
         self.controllers: set[str] = set()
         self._gateways: Counter[str] = Counter()  # links: a gateway may be back before its old one has timed out
 
     def add_gateway(self, address: str) -> None:
-        logger.info("The gateway at %s has joined.", address)
         self._gateways[address] += 1
 
-    def remove_gateway(self, address: str, reason: str) -> None:
+    def remove_gateway(self, address: str) -> bool:
+        """True if that was its last link."""
         self._gateways -= Counter([address])
-        if address not in self._gateways:
-            logger.info("The gateway at %s is lost: %s.", address, reason)
+        return address not in self._gateways
 
     def directory(self, client: str) -> Directory:
         """For the member that dialled from `client`. To one on another machine, our loopback would be its own."""
@@ -31,4 +30,5 @@ class AddressBook:
         def reachable(urls: Iterable[str]) -> list[str]:
             return sorted(url for url in urls if is_loopback(client) or not is_loopback_url(url))
 
-        return Directory(["", *reachable(self._gateways)], reachable(self.controllers - {self.own}), self.own)
+        others = reachable(self.controllers - {self.own})
+        return Directory(["", *reachable(self._gateways)], others, self.own, self.started_at)

@@ -1,21 +1,21 @@
 """The workers that the controller has heard from. Nothing is stored: heartbeats rebuild it all."""
 
-import logging
 import time
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from common.errors import Problem, RequestError, excerpt
+from common.errors import Problem, RequestError
 from common.features import PLAIN_TEXT
 from common.link import Link
 from common.messages import Drain
 from common.status import WorkerStatus
-
-logger = logging.getLogger(__name__)
+from controller.events import Events
 
 FORGET_SECONDS = 600.0  # how long a lost worker stays in the list
+
+_PRECEDENCE = {"ready": 3, "loading": 2, "draining": 1}
 
 
 @dataclass(eq=False)
@@ -32,55 +32,67 @@ class Member:
 
 
 class Registry:
-    def __init__(self) -> None:
-        self._members: dict[str, Member] = {}
+    """A worker may have two links: while it is back before the old has timed out, or its weights are replaced."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._members: dict[str, list[Member]] = {}
 
     def join(self, name: str, instance: str, address: str) -> Member:
         self._forget_long_lost()
-        holder = self._members.get(name)
-        if holder and not holder.lost and holder.instance != instance:
+        live = self._live(name)
+        if live and live[0].instance != instance:
             message = f"Another worker is named {name}. Stop it, or give this one another --name."
             raise RequestError(Problem(409, "name_in_use", message))
-        member = self._members[name] = Member(name, instance, address)
+        self._members[name] = [*live, member := Member(name, instance, address)]
         return member
 
     def hear(self, member: Member, status: WorkerStatus) -> None:
         if member.status is None or member.status.state != status.state:
-            models = ", ".join(status.models)
-            logger.info("Worker %s at %s is %s: %s.", member.name, member.address, status.state, models)
+            news = f"Worker {member.name} at {member.address} is {status.state}: {', '.join(status.models)}."
+            self._events.add(f"worker_{status.state}" if member.status else "worker_joined", member.name, news)
         member.status, member.last_heard = status, time.monotonic()
-        # Of two links from one worker, the one that outlasts the other speaks for it.
-        if (holder := self._members.get(member.name)) is None or holder.lost:
-            self._members[member.name] = member
 
-    def drain(self, name: str) -> None:
-        member = self._members.get(name)
-        if member is None or member.link is None or member.lost:
-            linked = ", ".join(name for name, member in sorted(self._members.items()) if not member.lost)
-            message = (
-                f"No worker named {excerpt(name)} is linked to this controller. Those that are: {linked or 'none'}."
-            )
-            raise RequestError(Problem(404, "worker_not_found", message))
-        member.link.send(Drain())
+    def drain(self, name: str) -> bool:
+        """False if no such worker is linked."""
+        links = [member.link for member in self._live(name) if member.link]
+        for link in links:
+            link.send(Drain())
+        return bool(links)
 
     def lose(self, member: Member, reason: str) -> None:
         member.lost = True
-        if self._members.get(member.name) is not member:  # it is already back, on a newer link
-            return
-        if member.status and member.status.state == "draining":
-            logger.info("Worker %s has left.", member.name)
+        if others := self._live(member.name):
+            self._members[member.name] = others
+        elif member.status and member.status.state == "draining":
+            self._events.add("worker_left", member.name, f"Worker {member.name} has left.")
             del self._members[member.name]
         else:
-            logger.info("Worker %s is lost: %s.", member.name, reason)
+            self._events.add("worker_lost", member.name, f"Worker {member.name} is lost: {reason}.")
+
+    def statuses(self) -> list[WorkerStatus]:
+        """Of those that are linked."""
+        return [member.status for member in self._speakers() if member.status and not member.lost]
 
     def describe(self) -> list[dict[str, Any]]:
         self._forget_long_lost()
-        return [_describe(member, member.status) for _, member in sorted(self._members.items()) if member.status]
+        return [_describe(member, member.status) for member in self._speakers() if member.status]
+
+    def _live(self, name: str) -> list[Member]:
+        return [member for member in self._members.get(name, ()) if not member.lost]
+
+    def _speakers(self) -> list[Member]:
+        def precedence(member: Member) -> tuple[int, float]:
+            return _PRECEDENCE.get(member.status.state, 0) if member.status else -1, member.last_heard
+
+        return [max(members, key=precedence) for _, members in sorted(self._members.items())]
 
     def _forget_long_lost(self) -> None:
         cutoff = time.monotonic() - FORGET_SECONDS
         self._members = {
-            name: member for name, member in self._members.items() if not member.lost or member.last_heard > cutoff
+            name: members
+            for name, members in self._members.items()
+            if not members[0].lost or members[0].last_heard > cutoff
         }
 
 
@@ -100,6 +112,7 @@ def _describe(member: Member, status: WorkerStatus) -> dict[str, Any]:
         "features": sorted(able.features) if able else [],
         "resumes": bool(able and able.vocabulary),
         "precision": able and able.precision,
+        "weights_version": able and able.weights_version,
         "context_length": context,
         "max_input_tokens": context and context - bool(able and able.features & PLAIN_TEXT),  # a reply needs one
         "max_total_tokens": able and able.max_total_tokens,

@@ -3,7 +3,7 @@
 import time
 
 from common.errors import Problem, RequestError, excerpt
-from gateway.fleet import Fleet
+from gateway.fleet import Fleet, Model
 from gateway.job import Job
 
 _ROUTES = {
@@ -14,16 +14,25 @@ _ROUTES = {
 }
 
 
-def unknown_model(fleet: Fleet, model: str) -> RequestError:
-    offered = ", ".join(fleet.models)
-    remedy = f"Use one of: {offered}." if offered else "None is served yet: start one with launch-worker."
+def unknown_model(fleet: Fleet, model: str, usable: list[Model]) -> RequestError:
+    remedy = "None is served yet: start one with launch-worker, or `muster models add`."
+    if usable or fleet.listed():
+        remedy = f"Use one of: {', '.join(each.name for each in usable)}." if usable else "This key may use none now."
     return RequestError(Problem(404, "model_not_found", f"There is no model {excerpt(model)}. {remedy}", "model"))
 
 
 def refusal(fleet: Fleet, job: Job) -> Problem | None:
     """None if the job may wait: for a worker that can serve it, which marks it as servable, or one that is
-    still loading, or that has drained and may be restarting.
+    still loading, or that has drained and may be restarting, or that a controller will start.
     """
+    offer = fleet.offers.get(job.request.model)
+    if fleet.is_given_up(job.request.model):
+        job.is_servable = False
+        if offer is None:
+            return Problem(
+                404, "model_not_found", f"{excerpt(job.request.model)} has been removed. Use another.", "model"
+            )
+        return Problem(503, "no_worker", f"{excerpt(job.request.model)} is not loaded. {offer.trouble}")
     statuses = [worker.status for worker in fleet.workers_of(job.request.model) if job.may_use(worker.status.name)]
     declared = [(status, status.capabilities.features) for status in statuses if status.capabilities]
     able = [status for status, features in declared if job.needs.keys() <= features]
@@ -32,6 +41,8 @@ def refusal(fleet: Fleet, job: Job) -> Problem | None:
         return None
     if declared and not able:
         return _unsupported(job, [features for _, features in declared])
+    if offer and job.pinned_to is None:
+        return None
     if (listed := fleet.models.get(job.request.model)) and time.monotonic() < listed.expected_back_until:
         return None
     model = excerpt(job.request.model)

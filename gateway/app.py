@@ -1,7 +1,8 @@
-"""The gateway's routes: workers' links, the API, and health."""
+"""The gateway's routes: workers' links, the API, health and metrics."""
 
 from fastapi import FastAPI, Response, WebSocket
 from starlette.middleware.cors import CORSMiddleware
+from starlette.types import Scope
 
 from common.errors import Problem, RequestError
 from common.link import Link, LinkLostError, LinkSilentError
@@ -18,16 +19,22 @@ from gateway.api.openai.routes import openai_routes
 from gateway.api.responses.routes import responses_routes
 from gateway.dispatcher import CLOSING, Dispatcher
 from gateway.guard import REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, Guard
+from gateway.prometheus import CONTENT_TYPE, exposition
 from gateway.settings import GatewaySettings
 from gateway.worker import Worker
 
 
 def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI:
-    app, intake = new_app(refusal), Intake(dispatcher, ImageSource(settings.allowed_image_hosts))
+    def refuse(scope: Scope, problem: Problem) -> Response:
+        if not scope["state"].get("is_read"):  # from then on it is a job, whose end is counted
+            dispatcher.meters.errors[problem.code] += 1
+        return refusal(scope, problem)
+
+    app, intake = new_app(refuse), Intake(dispatcher, ImageSource(settings.allowed_image_hosts))
     for routes in (openai_routes, responses_routes, anthropic_routes, ollama_routes):
         app.include_router(routes(intake))
     app.include_router(docs_routes())
-    app.add_middleware(Guard, settings)
+    app.add_middleware(Guard, settings, dispatcher.keyring, dispatcher.meters)
     if settings.allowed_origins:  # outside the guard: a browser's preflight request carries no key
         app.add_middleware(
             CORSMiddleware,
@@ -54,6 +61,10 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
             raise RequestError(Problem(503, "no_worker", "No worker is serving. Start one with launch-worker."))
         return json_response({"status": "ready"})
 
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(await exposition(dispatcher), media_type=CONTENT_TYPE)
+
     @app.websocket(GATEWAY_PATH)
     async def worker_link(websocket: WebSocket) -> None:
         check_worker(websocket.headers, settings.join_token)
@@ -72,9 +83,14 @@ async def serve_worker(dispatcher: Dispatcher, link: Link) -> None:
         elif isinstance(message, WorkerStatus):
             worker = dispatcher.join(link, message)
 
-    fell_silent = False
+    def heartbeat() -> Heartbeat:
+        if dispatcher.settings.evictions != evictions:
+            raise LinkLostError("its join token is no longer good")
+        return Heartbeat()
+
+    fell_silent, evictions = False, dispatcher.settings.evictions
     try:
-        await link.run(on_message, Heartbeat)
+        await link.run(on_message, heartbeat)
     except LinkLostError as loss:
         fell_silent = isinstance(loss, LinkSilentError)
     finally:

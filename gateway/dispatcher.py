@@ -10,11 +10,14 @@ from common.generation import Delta
 from common.link import Link
 from common.messages import Accepted, Busy, Cancel, Encoded, Failed, LinkMessage, Output, SlotFree, Ticket
 from common.status import WorkerStatus
+from gateway.accounts import Accounts
 from gateway.admission import refusal, unknown_model
 from gateway.failover import Failover
 from gateway.fleet import Fleet
 from gateway.generation_job import GenerationJob
 from gateway.job import Job, QueryJob
+from gateway.keyring import Keyring
+from gateway.meters import Meters
 from gateway.placement import Placement
 from gateway.queue import Queue
 from gateway.routing import Router
@@ -34,19 +37,31 @@ class Dispatcher:
         self.queue = Queue(settings.max_queue, settings.queue_timeout, self._time_out)
         self.router = Router(settings.dispatch_method, self.fleet)
         self.is_closing = False
-        self._settings = settings
+        self.settings = settings
+        self.keyring = Keyring(settings, self.fleet.resolve)
+        self.meters = Meters()
+        self.accounts = Accounts(self.keyring, self.meters)
         self._placement = Placement(self.fleet, self.queue, self.router)
-        self._failover = Failover(self.fleet, self._placement, self._fail)
+        self._failover = Failover(self.fleet, self._placement, self.meters, self._fail)
         self._last_round = 0.0
 
     def jobs(self) -> list[Job]:
         return [*self.queue.jobs(), *self._placement.workers]
 
     def submit(self, job: Job) -> None:
-        if self.is_closing:
-            raise RequestError(CLOSING)
-        if not self.fleet.knows(job.request.model):
-            raise unknown_model(self.fleet, job.request.model)
+        try:
+            if self.is_closing:
+                raise RequestError(CLOSING)
+            if not self.fleet.knows(job.request.model):
+                raise unknown_model(self.fleet, job.request.model, self.keyring.usable(job.caller, self.fleet.listed()))
+            self.accounts.admit(job)
+            self._place_or_queue(job)
+        except RequestError as error:
+            job.problem = error.problem
+            self.accounts.settle(job)
+            raise
+
+    def _place_or_queue(self, job: Job) -> None:
         # No waiting job is passed over: had one wanted a free worker, it would be there already.
         if self._placement.place(job, self.queue.ahead_of(job) if self.queue.has_room_for(job) else None):
             return
@@ -65,10 +80,13 @@ class Dispatcher:
         if job in self._placement.workers:
             self._placement.unplace(job, cancel=True)
             self._placement.fill()
+        self.accounts.settle(job)
 
-    def fail_all(self, problem: Problem) -> None:
+    def fail_all(self, problem: Problem, caller: str | None = None) -> None:
         for job in self.jobs():
-            self._fail(job, problem)
+            if caller in (None, job.caller):
+                self._fail(job, problem)
+        self._placement.fill()
 
     def join(self, link: Link, status: WorkerStatus) -> Worker:
         self.fleet.add(worker := Worker(link, status))
@@ -80,17 +98,18 @@ class Dispatcher:
         self.fleet.remove(worker)
         self._placement.draining.discard(worker)
         if is_drained := worker.status.state == "draining":
-            asyncio.get_running_loop().call_later(limits.RETURN_SECONDS + 0.1, self._reconsider_waiting)
+            asyncio.get_running_loop().call_later(limits.RETURN_SECONDS + 0.1, self.reconsider_waiting)
         self._failover.move_off(worker, crash=None if fell_silent or is_drained else worker.status.boot)
-        self._reconsider_waiting()
+        self.reconsider_waiting()
 
     def hear(self, worker: Worker, message: LinkMessage) -> None:
         before = worker.has_room, len(worker.jobs)
         match message:
             case Output(deltas):
+                now = time.monotonic()
                 for ticket, choice, delta in deltas:
                     if isinstance(job := _current(worker, ticket), GenerationJob):
-                        self._advance(worker, job, choice, delta)
+                        self._advance(worker, job, choice, delta, now)
             case Encoded(ticket, result) if isinstance(job := _current(worker, ticket), QueryJob):
                 job.complete(result)
                 self._succeeded(worker, job)
@@ -132,22 +151,31 @@ class Dispatcher:
             self._placement.draining.add(worker)
         elif worker.status.state == "lost":  # the server behind it, each time anew
             self._failover.move_off(worker, crash=f"{worker.status.boot} {time.monotonic()}")
-        self._reconsider_waiting()
+        self.reconsider_waiting()
 
-    def _reconsider_waiting(self) -> None:
+    def reconsider_waiting(self) -> None:
         """A job that waited for a worker to load or return learns now whether any can serve it."""
         for job in self.queue.jobs():
             self._placement.widen(job)
-            if not job.is_servable and (problem := refusal(self.fleet, job)):
+            is_in_doubt = not job.is_servable or (not job.served_by and self.fleet.is_given_up(job.request.model))
+            if is_in_doubt and (problem := refusal(self.fleet, job)):
                 self._fail(job, problem)
         self._placement.fill()
 
-    def _advance(self, worker: Worker, job: GenerationJob, choice: int, delta: Delta) -> None:
+    def _advance(self, worker: Worker, job: GenerationJob, choice: int, delta: Delta, now: float) -> None:
         if delta.finish and self._failover.outgrew(worker, job, delta.finish):
             return
         job.advance(choice, delta)
-        if delta.text or delta.token_ids:
+        # An attached server gives no ids, and about a token in each delta.
+        if tokens := len(delta.token_ids) or bool(delta.text or delta.reasoning or delta.tool_calls):
             worker.has_read(job)
+            if not delta.is_echo:
+                if last := job.last_token_at[choice]:
+                    job.meter.note_tokens(tokens, now - last)
+                else:
+                    job.meter.note_first(tokens, None if job.tokens_made else now - job.arrived_at)
+                job.last_token_at[choice] = now
+                job.tokens_made += tokens
         if delta.finish:
             model = self.fleet.models[job.request.model]
             model.reply_tokens += _REPLY_SMOOTHING * (max(delta.finish.completion_tokens, 1) - model.reply_tokens)
@@ -166,12 +194,16 @@ class Dispatcher:
         job.fail(problem)
 
     def _time_out(self, job: Job) -> None:
-        if not self._placement.place(job, ahead=None):
-            message = (
-                f"No worker could take the request within {self._settings.queue_timeout:g} s. "
-                "Try again, or add a worker for this model."
-            )
-            self._fail(job, Problem(503, "queue_timeout", message))
+        if self._placement.place(job, ahead=None):
+            return
+        if (seconds := self.fleet.patience_left(job.request.model, self.settings.queue_timeout)) > 0:
+            self.queue.extend(job, seconds)
+            return
+        message = (
+            f"No worker could take the request within {self.settings.queue_timeout:g} s. "
+            "Try again, or add a worker for this model."
+        )
+        self._fail(job, Problem(503, "queue_timeout", message))
 
 
 def _current(worker: Worker, ticket: Ticket) -> Job | None:

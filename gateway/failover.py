@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterable
 from common import limits
 from common.errors import Problem, RequestError
 from common.generation import Finish
+from common.logs import fields
 from gateway.fleet import Fleet
 from gateway.generation_job import GenerationJob
 from gateway.job import MOST_CRASHES, Job
+from gateway.meters import Meters
 from gateway.placement import Placement
 from gateway.worker import Worker
 
@@ -21,19 +23,28 @@ _UNNOTICED_SECONDS = 0.1
 
 
 class Failover:
-    def __init__(self, fleet: Fleet, placement: Placement, fail: Callable[[Job, Problem], None]) -> None:
+    def __init__(
+        self, fleet: Fleet, placement: Placement, meters: Meters, fail: Callable[[Job, Problem], None]
+    ) -> None:
         self._fleet = fleet
         self._placement = placement
+        self._meters = meters
         self._fail = fail
 
     def move_off(self, worker: Worker, crash: str | None) -> None:
         """`crash` names the process that seems to have died, if one does."""
+        if moving := sum(job.can_move for job in worker.jobs.values()):
+            self._meters.note_failover(worker.status.name, moving)
         for job in reversed(list(worker.jobs.values())):
             if not job.can_move:
                 message = f"Worker {worker.status.name} was lost, and cannot resume a reply. Send the request again."
                 self._fail(job, Problem(503, "worker_lost", message))
                 continue
-            logger.info("Request %s moves from worker %s, which is lost.", job.request.id, worker.status.name)
+            about = fields(request_id=job.request.id, worker=worker.status.name)
+            logger.info(
+                "Request %s moves from worker %s, which is lost.", job.request.id, worker.status.name, extra=about
+            )
+            job.meter.moves["worker_lost"] += 1
             # When several die together, a job is offered to each before we hear of it.
             if crash is not None and (job.is_accepted or time.monotonic() - job.offered_at > _UNNOTICED_SECONDS):
                 job.crashes.add(crash)
@@ -69,6 +80,7 @@ class Failover:
             self._fleet.reconsider()
         job.failed_on |= {worker.status.name}
         if job.can_move and job.failures < _MOST_FAILURES and self._fleet.able_to_serve(job):
+            job.meter.moves["worker_failed"] += 1
             self._placement.requeue(job)
         else:
             self._fail(job, problem)

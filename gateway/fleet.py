@@ -1,11 +1,13 @@
 """The workers linked to this gateway, and the models that they have offered."""
 
+import math
 import time
 from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from common import limits
-from common.status import Activity, WorkerStatus
+from common.reports import Offer
+from common.status import Activity, State, WorkerStatus
 from gateway.job import Job
 from gateway.prefixes import PrefixIndex
 from gateway.worker import Worker
@@ -29,6 +31,10 @@ class Fleet:
         self.models: dict[str, Model] = {}  # a model stays listed while its workers are away
         self.workers: dict[Worker, None] = {}
         self.prefixes: PrefixIndex[Worker] = PrefixIndex()
+        self.offers: dict[str, Offer] = {}  # by a controller, which loads them
+        self._aliases: dict[str, str] = {}
+        self._removed: set[str] = set()
+        self._coming_until: dict[str, float] = {}  # infinite while a machine is at work on it
         self._by_model: dict[str, list[Worker]] = {}
         self._able: dict[Hashable, list[Worker]] = {}
 
@@ -50,14 +56,56 @@ class Fleet:
         return able
 
     def knows(self, model: str) -> bool:
-        return model in self.models or model in self._by_model
+        if model in self._removed:
+            return self._has_worker(model, "loading", "ready")
+        return model in self.models or model in self._by_model or model in self.offers
+
+    def listed(self) -> list[Model]:
+        """What callers are shown: each model that has been served or loads on demand, and its aliases."""
+        models = [model for name, model in self.models.items() if self.knows(name)]
+        aliases = ((alias, self.models.get(name)) for alias, name in self._aliases.items())
+        return models + [replace(model, name=alias) for alias, model in aliases if model and alias not in self.models]
 
     def resolve(self, model: str) -> str:
         """To Ollama's clients, a name is the same with `:latest` and without."""
-        return next(filter(self.knows, (model, model.removesuffix(":latest"), f"{model}:latest")), model)
+        for name in (model, model.removesuffix(":latest"), f"{model}:latest"):
+            if self.knows(name := self._aliases.get(name, name)):
+                return name
+        return model
+
+    def take_offers(self, offers: dict[str, Offer]) -> None:
+        self._removed |= {name for name, offer in self.offers.items() if offer.is_listed}
+        self._removed -= offers.keys()
+        self.offers = offers
+        self._aliases = {alias: name for name, offer in offers.items() for alias in offer.aliases}
+        now = time.monotonic()
+        self._coming_until = {name: min(until, now) for name, until in self._coming_until.items()}
+        for name, offer in offers.items():
+            if offer.on_demand:
+                self.models.setdefault(name, Model(name, int(time.time()), offer.context_length))
+            if offer.is_coming:
+                self._coming_until[name] = math.inf
+
+    def is_given_up(self, model: str) -> bool:
+        """Whether a controller has said that no worker will come, and none is there."""
+        if model in self._removed:
+            return not self.knows(model)
+        if not (offer := self.offers.get(model)) or not offer.trouble or self._has_worker(model, "ready", "draining"):
+            return False
+        return model not in self.models or time.monotonic() >= self.models[model].expected_back_until
+
+    def patience_left(self, model: str, timeout: float) -> float:
+        """For a request that has waited its time. That starts anew once its model has loaded or has new weights."""
+        until = self._coming_until.get(model, -math.inf)
+        return limits.HEARTBEAT_SECONDS if until == math.inf else until + timeout - time.monotonic()
+
+    def _has_worker(self, model: str, *states: State) -> bool:
+        return any(worker.status.state in states for worker in self.workers_of(model))
 
     def add(self, worker: Worker) -> None:
         self.workers[worker] = None
+        if worker.status.state == "ready":
+            self._removed -= set(worker.status.models)
         for model in worker.status.models:
             self._by_model.setdefault(model, []).append(worker)
         self._relist(worker.status.models)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from common.generation import Delta, Finish, Progress, Request, Scored, Tokens, ToolCallDelta
 from common.status import Capabilities, WorkerStatus
-from gateway.job import Job
+from gateway.job import Job, Usage
 from gateway.prefixes import Footprint
 
 
@@ -22,12 +22,6 @@ class Update(NamedTuple):
     deltas: list[Delta]  # for a dialect that keeps the order among those
 
 
-class Usage(NamedTuple):
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int
-
-
 class GenerationJob(Job):
     request: Request
 
@@ -37,6 +31,7 @@ class GenerationJob(Job):
         self._as_asked = request
         self._has_been_read = False
         self._furthest = 0  # the most deltas that any start has come to
+        self.last_token_at = [0.0] * request.choices
         self.restart()
 
     def restart(self) -> None:
@@ -146,6 +141,14 @@ class GenerationJob(Job):
             completion_tokens=sum(finish.completion_tokens for finish in self._finishes.values()),
             cached_tokens=sum(finish.cached_tokens for finish in firsts),
         )
+
+    def spent(self) -> Usage:
+        if not self.open_choices:
+            return self.usage()
+        if not self.served_by:
+            return Usage(0, 0, 0)
+        resolved = sum(len(prompt.ids) for prompt in self.request.prompts if isinstance(prompt, Tokens))
+        return Usage(resolved or self.footprint.tokens, self.tokens_made, 0)
 
 
 def _lineage(worker: Capabilities | None) -> Hashable:

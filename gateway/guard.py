@@ -7,8 +7,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from common.addresses import host_name, is_loopback
 from common.errors import Problem, excerpt
+from common.keys import Key
 from common.web import borne, is_forwarded
 from gateway.api.errors import refusal
+from gateway.keyring import Keyring, lapsed
+from gateway.meters import Meters
 from gateway.settings import GatewaySettings
 
 REQUEST_ID_HEADER = "x-request-id"
@@ -21,9 +24,11 @@ _NEED_NO_KEY = ("/", "/health", "/ready", "/openapi.json", "/docs")
 class Guard:
     """Plain ASGI middleware: Starlette's own kind would hide a caller's hang-up."""
 
-    def __init__(self, app: ASGIApp, settings: GatewaySettings) -> None:
+    def __init__(self, app: ASGIApp, settings: GatewaySettings, keyring: Keyring, meters: Meters) -> None:
         self._app = app
         self._settings = settings
+        self._keyring = keyring
+        self._meters = meters
         self._hosts = {host_name(host) or host for host in settings.allowed_hosts}
         self._origins = set(settings.allowed_origins)
 
@@ -39,13 +44,15 @@ class Guard:
             await send(message)
 
         headers = Headers(scope=scope)
-        key = scope["state"]["caller"] = borne(headers, self._settings.api_keys) or ""
-        problem = self._check_route_taken(headers) or self._check_key(scope["path"], headers, key)
+        key = self._keyring.find(headers)
+        scope["state"]["caller"] = key.id if key else ""
+        if problem := self._check_route_taken(headers) or self._check_key(scope["path"], headers, key):
+            self._meters.errors[problem.code] += 1
         return await (refusal(scope, problem) if problem else self._app)(scope, receive, send_with_id)
 
     def _check_route_taken(self, headers: Headers) -> Problem | None:
         """Without a key, being on this machine is the credential, so a web page or a proxy must not borrow it."""
-        keyless = not self._settings.api_keys
+        keyless = self._keyring.is_open
         host, origin = headers.get("host", ""), headers.get("origin")
         name = host_name(host)
         if (keyless or self._hosts) and not (is_loopback(name) or self._hosts & {name, "*"}):
@@ -58,15 +65,19 @@ class Guard:
             )
             return Problem(403, "origin_not_allowed", message)
         if keyless and is_forwarded(headers):
-            message = "A keyless API takes no request through a proxy. Start the controller with --api-keys."
+            message = "A keyless API takes no request through a proxy. Make a key with `muster keys create NAME`."
             return Problem(403, "forwarded_without_key", message)
         return None
 
-    def _check_key(self, path: str, headers: Headers, key: str) -> Problem | None:
+    def _check_key(self, path: str, headers: Headers, key: Key | None) -> Problem | None:
         if WORKER_HEADER in headers:
             message = f"Only the admin key may choose a worker. Send the request without `{WORKER_HEADER}`."
             return None if borne(headers, [self._settings.admin_key]) else Problem(403, "admin_key_required", message)
-        if key or not self._settings.api_keys or path in _NEED_NO_KEY or path.startswith("/docs/"):
+        if self._keyring.is_open or path in _NEED_NO_KEY or path.startswith("/docs/"):
+            return None
+        if key:
+            return None if key.state == "active" else lapsed(key)
+        if path == "/metrics" and borne(headers, [self._settings.admin_key]):
             return None
         fault = "wrong" if "authorization" in headers or "x-api-key" in headers else "missing"
         message = f"The API key is {fault}. Send `Authorization: Bearer KEY` with a key of this cluster."

@@ -3,18 +3,26 @@
 import asyncio
 import time
 from collections.abc import Hashable
+from typing import NamedTuple
 
-from common.encoding import Embeddings
+from common.encoding import Embeddings, Scores
 from common.errors import Problem
 from common.features import Answer, Query, Work, needs_of
 from common.generation import Progress, Request
 from common.messages import Ticket
 from common.status import Capabilities, WorkerStatus
+from gateway.meters import UNMETERED
 from gateway.prefixes import Footprint
 
 MOST_CRASHES = 3  # in a row and without a token; the request itself is then the likely cause
 
 _BULKY_BYTES = 64 << 10
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
 
 
 class Job:
@@ -23,7 +31,7 @@ class Job:
     def __init__(self, request: Work, size: int, footprint: Footprint, choices: int) -> None:
         self.request = request
         self.footprint = footprint
-        self.caller = ""  # its API key
+        self.caller = ""  # its API key's id
         self.size = size  # in bytes, for the queue's bound
         self.needs = needs_of(request)
         self.ticket = Ticket(request.id, attempt=0)
@@ -41,6 +49,8 @@ class Job:
         self.needs_context_over: float = 0
         self.is_bulky = False  # writing its reply at one go would hold up the streams beside it
         self.changed = asyncio.Event()
+        self.meter = UNMETERED  # its model's, once it is admitted
+        self.tokens_made = 0  # by every attempt
         self._features = frozenset(self.needs)
         self.arrived_at = time.monotonic()
 
@@ -89,6 +99,10 @@ class Job:
         """A guess, for each choice."""
         return 0
 
+    def spent(self) -> Usage:
+        """What its key is charged, however it ended."""
+        return Usage(0, 0, 0)
+
     def waited(self) -> float:
         return time.monotonic() - self.arrived_at
 
@@ -125,6 +139,10 @@ class QueryJob(Job):
 
     def __init__(self, request: Query, size: int, footprint: Footprint) -> None:
         super().__init__(request, size, footprint, choices=1)
+
+    def spent(self) -> Usage:
+        is_computed = not self.open_choices and isinstance(self.result, Embeddings | Scores)
+        return Usage(getattr(self.result, "prompt_tokens", 0) if is_computed else 0, 0, 0)
 
     def complete(self, result: Answer) -> None:
         self.result, self.open_choices = result, 0

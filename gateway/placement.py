@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Hashable
 
+from common.logs import fields
 from common.messages import Cancel, Submit
 from gateway.fleet import Fleet
 from gateway.job import Job
@@ -13,6 +14,7 @@ from gateway.worker import Worker
 logger = logging.getLogger(__name__)
 
 _MOST_MOVES_CONSIDERED = 32  # at a time, so that a large fleet's round stays short
+_WHY = {"faster_worker": "which is much faster", "drain": "as that one drains"}
 
 
 class Placement:
@@ -81,21 +83,23 @@ class Placement:
         for slow, job in movable[:_MOST_MOVES_CONSIDERED]:
             job.count_its_length()
             if faster := self._router.better_than(slow, job):
-                self._move(job, faster, "which is much faster")
+                self._move(job, faster, "faster_worker")
 
     def _hand_over(self, worker: Worker) -> None:
         """A reply goes on where it is until another worker has room, so it never waits."""
         for job in list(worker.jobs.values()):
             job.count_its_length()
             if job.loses_nothing_by_moving and (heir := self._router.heir(job)):
-                self._move(job, heir, "as that one drains")
+                self._move(job, heir, "drain")
         if not worker.jobs:
             self.draining.discard(worker)
             worker.link.close()
 
     def _move(self, job: Job, to: Worker, reason: str) -> None:
         names = self.workers[job].status.name, to.status.name
-        logger.info("Request %s moves from worker %s to %s, %s.", job.request.id, *names, reason)
+        about = fields(request_id=job.request.id, worker=names[0])
+        logger.info("Request %s moves from worker %s to %s, %s.", job.request.id, *names, _WHY[reason], extra=about)
+        job.meter.moves[reason] += 1
         self.unplace(job, cancel=True)
         job.next_attempt()
         self._assign(job, to)

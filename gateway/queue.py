@@ -70,6 +70,12 @@ class Queue:
         self._bytes += 0 if first else job.size
         self.models[job.request.model] += 1
 
+    def extend(self, job: Job, seconds: float) -> None:
+        """One whose time has run out keeps its place."""
+        loop = asyncio.get_running_loop()
+        self._deadlines[job] = loop.time() + seconds
+        self._timers[job] = loop.call_later(seconds, self._on_timeout, job)
+
     def note_start(self, job: Job) -> None:
         """It goes to a worker, which may yet turn it away."""
         self._take(job)

@@ -10,6 +10,7 @@ class GatewaySettings:
     join_token: str
     admin_key: str
     api_keys: tuple[str, ...] = ()  # none: keyless, for callers on this machine only
+    evictions: int = 0  # when it grows, every worker must show the join token again
     allowed_hosts: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     allowed_image_hosts: tuple[str, ...] = ()

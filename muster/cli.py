@@ -1,5 +1,6 @@
 """The commands."""
 
+import asyncio
 import dataclasses
 from typing import Annotated, Any
 
@@ -8,7 +9,11 @@ from typer.core import TyperCommand
 
 from common.errors import SetupError
 from muster import __version__
+from muster.admin import keys, models
+from muster.admin.output import OutputFlags
+from muster.admin.status import StatusFlags, show_status
 from muster.bench.command import BenchFlags, bench
+from muster.chat import ChatFlags, chat
 from muster.cluster import each_model, run_cluster
 from muster.drain import drain
 from muster.flags import (
@@ -19,14 +24,18 @@ from muster.flags import (
     FastChatFlags,
     GatewayFlags,
     LocalFlags,
+    LogFlags,
+    MachineFlags,
     ModelFlags,
+    new_command,
+    size_of,
     with_flag_groups,
 )
 from muster.replica import run_gateway
 from muster.signals import run_client, run_server
 from muster.verify.command import VerifyFlags, verify
-from muster.worker_settings import with_port, worker_settings
-from workers.supervisor import supervise
+from muster.worker_settings import is_free_machine, with_port, worker_settings
+from workers.host.roles import serve_machine, serve_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -52,12 +61,9 @@ class _WithRest(_Command):
         return super().parse_args(ctx, ours)
 
 
-def _new_command() -> typer.Typer:
-    # Typer's own tracebacks can show local variables, and so secrets.
-    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-muster, launch_controller, launch_gateway, launch_worker = (_new_command() for _ in range(4))
+muster, launch_controller, launch_gateway, launch_worker = (new_command() for _ in range(4))
+muster.add_typer(keys.commands, name="keys")
+muster.add_typer(models.commands, name="models")
 
 
 @muster.callback(invoke_without_command=True, no_args_is_help=True)
@@ -75,10 +81,12 @@ def _up(
     cluster: ClusterFlags,
     controller: ControllerFlags,
     model: ModelFlags,
-    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=DEFAULT_MODEL)] = None,
+    logs: LogFlags,
+    named: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=DEFAULT_MODEL)] = None,
 ) -> None:
     """Start a controller, a gateway, and a worker for each model, on this machine."""
-    paths = list(dict.fromkeys(filter(None, [*(models or ()), model.model_path])))
+    logs.apply()
+    paths = list(dict.fromkeys(filter(None, [*(named or ()), model.model_path])))
     if not paths and not model.upstream and ":" not in model.backend:
         paths = [DEFAULT_MODEL]
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
@@ -113,7 +121,7 @@ def _bench(
 @muster.command("drain")
 @with_flag_groups
 def _drain(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The worker's name.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A worker's name, or a free machine's.")],
     client: ClientFlags,
     wait: Annotated[bool, typer.Option(envvar="MUSTER_WAIT", help="Return only once it has left.")] = True,
 ) -> None:
@@ -121,25 +129,62 @@ def _drain(
     run_client(lambda: drain(name, client, wait=wait))
 
 
+@muster.command("status")
+@with_flag_groups
+def _status(options: StatusFlags, output: OutputFlags, client: ClientFlags) -> None:
+    """Show the cluster's workers, machines, models and traffic."""
+    run_client(lambda: show_status(options, output, client))
+
+
+@muster.command("chat")
+@with_flag_groups
+def _chat(
+    options: ChatFlags,
+    dial: DialFlags,
+    local: LocalFlags,
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", show_default="the first that is listed")] = None,
+) -> None:
+    """Talk to a model of the cluster. Piped input is one message."""
+    chat(model, options, dial, local)
+
+
 @launch_controller.command(cls=_Command)
 @with_flag_groups
-def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags) -> None:
+def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags, logs: LogFlags) -> None:
     """Start a cluster's controller, with a gateway on the same port."""
+    logs.apply()
     run_server(lambda closing: run_cluster(cluster, controller, [], closing))
 
 
 @launch_gateway.command(cls=_Command)
 @with_flag_groups
-def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags) -> None:
+def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags, logs: LogFlags) -> None:
     """Start one more gateway for a cluster."""
+    logs.apply()
     run_server(lambda closing: run_gateway(local, gateway, dial, closing))
 
 
 @launch_worker.command(cls=_WithRest)
 @with_flag_groups
 def _launch_worker(
-    context: typer.Context, model: ModelFlags, dial: DialFlags, cluster: ClusterFlags, fastchat: FastChatFlags
+    context: typer.Context,
+    model: ModelFlags,
+    machine: MachineFlags,
+    dial: DialFlags,
+    cluster: ClusterFlags,
+    fastchat: FastChatFlags,
+    logs: LogFlags,
 ) -> None:
-    """Serve a model from this machine, as a worker of a cluster. Flags after `--` go to vllm serve."""
+    """Join a cluster: with a model to serve, or else as a machine that is free for those of `muster models add`.
+
+    Flags after `--` go to vllm serve.
+    """
+    logs.apply()
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
-    run_server(lambda closing: supervise(with_port(worker_settings(cluster, model, dial.urls()), fastchat), closing))
+
+    async def serve(closing: asyncio.Event) -> None:
+        is_free, memory = is_free_machine(model, fastchat), size_of("--max-memory", machine.max_memory)
+        settings = with_port(worker_settings(cluster, model, dial.urls(), is_free=is_free), fastchat)
+        await (serve_machine if is_free else serve_model)(settings, closing, memory)
+
+    run_server(serve)

@@ -11,7 +11,7 @@ from common import tls
 from common.errors import Problem, RequestError, SetupError, first_line
 from common.secrets import ADMIN_KEY
 from muster.credentials import checked_secret, secret_store
-from muster.flags import ClientFlags
+from muster.flags import ClientFlags, DialFlags
 
 Json = dict[str, Any]
 
@@ -37,13 +37,20 @@ def unless_error(body: Json, status: int) -> Json:
 @asynccontextmanager
 async def admin_client(flags: ClientFlags) -> AsyncIterator[httpx.AsyncClient]:
     """To the first controller that answers. Trouble that the block lets through becomes a `SetupError`."""
-    *preferred, url = flags.urls()
     if not (key := checked_secret("--admin-key", flags.admin_key) or secret_store(flags).find(ADMIN_KEY)):
         raise SetupError("This needs the controller's admin key. Pass --admin-key, or run it on that machine.")
+    async with cluster_client(flags, flags.ca_certs, key) as http:
+        yield http
+
+
+@asynccontextmanager
+async def cluster_client(flags: DialFlags, ca_certs: str | None, key: str | None) -> AsyncIterator[httpx.AsyncClient]:
+    *preferred, url = flags.urls()
+    headers = {"authorization": f"Bearer {key}"} if key else {}
     # A transport of our own takes no proxy from the environment.
-    options: Json = {"timeout": 10, "transport": httpx.AsyncHTTPTransport(tls.trust(flags.ca_certs))}
+    options: Json = {"timeout": 10, "transport": httpx.AsyncHTTPTransport(tls.trust(ca_certs))}
     try:
-        async with httpx.AsyncClient(base_url=url, headers={"authorization": f"Bearer {key}"}, **options) as http:
+        async with httpx.AsyncClient(base_url=url, headers=headers, **options) as http:
             for other in preferred:
                 with suppress(httpx.HTTPError):
                     await http.get(f"{other}/health", timeout=5)

@@ -7,23 +7,24 @@ from collections.abc import Callable
 
 import msgspec
 
-from common.addresses import is_loopback
+from common import limits
 from common.errors import SetupError
-from controller.addresses import AddressBook
-from controller.store.redis_store import RedisStore
+from controller.core import Controller
+from gateway.dispatcher import Dispatcher
 from gateway.fleet import Fleet
-from muster.credentials import Credentials, controller_credentials, secret_store, stored_secrets
+from gateway.liaison import Liaison
+from muster.credentials import Credentials
 from muster.fastchat.bridge import bridge_routes
 from muster.fastchat.members import Members
 from muster.fastchat.networks import Networks
 from muster.flags import ClusterFlags, ControllerFlags, ModelFlags
-from muster.front import advertised_url, close_gracefully, gateway_settings, listening
+from muster.front import close_gracefully, listening
 from muster.server import serving
-from muster.sharing import Sharing
+from muster.state import open_state
 from muster.welcome import Endpoint, welcome
 from muster.worker_settings import worker_settings
+from workers.host.roles import serve_library, serve_model
 from workers.settings import WorkerSettings
-from workers.supervisor import supervise
 
 
 def print_welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model: str | None) -> None:
@@ -40,31 +41,29 @@ async def run_cluster(
     """Serves until `closing` is set. `on_up` is also told the first model's path and name."""
     async with contextlib.AsyncExitStack() as stack:
         listener, endpoint = stack.enter_context(listening(flags))
-        on_loopback, addresses = is_loopback(endpoint.host), AddressBook()
         workers = [_local(worker_settings(cluster, each, (endpoint.local_url,)), flags, len(models)) for each in models]
-        shared = None
-        if flags.redis_url:
-            redis = await stack.enter_async_context(contextlib.aclosing(RedisStore(flags.redis_url, cluster.ca_certs)))
-            shared, addresses.own = Sharing(redis, secret_store(cluster)), advertised_url(flags, endpoint)
-            await shared.settle_secrets(stored_secrets(cluster, flags, on_loopback=on_loopback))
-        credentials = controller_credentials(cluster, flags, on_loopback=on_loopback)
-        settings = gateway_settings(flags, credentials.join_token, credentials.admin_key, credentials.api_keys)
-        joining = _local(
-            worker_settings(cluster, ModelFlags(upstream=endpoint.local_url), (endpoint.local_url,)), flags, 1
+        controller, settings, credentials, shared = await stack.enter_async_context(
+            open_state(cluster, flags, endpoint)
         )
-        members = Members(joining)
+        controller.relay.own_models = {
+            (worker.model_path, worker.revision) for worker in workers if not worker.upstream
+        }
+        own = _local(worker_settings(cluster, ModelFlags(), (endpoint.local_url,), is_free=True), flags, 1)
+        members, dispatcher = Members(msgspec.structs.replace(own, backend="openai")), Dispatcher(settings)
         bridge = bridge_routes(Networks(allowed), members) if (allowed := flags.allow_fastchat_workers) else None
         async with (
-            serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile, addresses, bridge) as dispatcher,
+            serving(listener, dispatcher, flags.ssl_certfile, flags.ssl_keyfile, controller, bridge),
             asyncio.TaskGroup() as tasks,
         ):
             # These workers are not drained at the end: the gateway's requests need them to the last.
-            beside = [tasks.create_task(supervise(worker, asyncio.Event())) for worker in workers]
+            beside = [tasks.create_task(serve_model(each, asyncio.Event(), asks_cluster=False)) for each in workers]
+            beside.append(tasks.create_task(serve_library(msgspec.structs.replace(own, name=f"controller-{own.name}"))))
             if bridge:
                 beside.append(tasks.create_task(members.keep()))
             if shared:
-                beside.append(tasks.create_task(shared.keep_in_touch(addresses, settings)))
+                beside.append(tasks.create_task(shared.keep_in_touch(controller, Liaison(dispatcher).reporter())))
             names = [await _served_name(dispatcher.fleet, worker) for worker in workers]
+            await _until_linked(controller)
             first = (None if workers[0].upstream else workers[0].model_path, names[0]) if workers else (None, None)
             on_up(endpoint, credentials, *first)
             await closing.wait()
@@ -102,3 +101,11 @@ async def _served_name(fleet: Fleet, settings: WorkerSettings) -> str:
             if worker.status.name == settings.name:
                 return worker.status.models[0]
         await asyncio.sleep(0.05)
+
+
+async def _until_linked(controller: Controller) -> None:
+    """Its own machine, so that a model can be added as soon as we say that we are up."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(limits.HEARTBEAT_SECONDS):
+            while not any(machine.status.is_library for machine in controller.machines):  # noqa: ASYNC110
+                await asyncio.sleep(0.01)

@@ -13,6 +13,7 @@ class Credentials:
     admin_key: str
     api_keys: tuple[str, ...]
     from_state_folder: frozenset[str]  # those that the user has yet to learn, and that may be printed
+    has_stored_keys: bool = False
 
 
 def secret_store(cluster: LocalFlags) -> SecretStore:
@@ -28,27 +29,28 @@ def checked_secret(flag: str, secret: str | None) -> str | None:
     return secret
 
 
-def api_keys_for(store: SecretStore, flags: GatewayFlags, *, on_loopback: bool) -> tuple[str, ...]:
-    if not _has_key(store, flags, on_loopback):
+def api_keys_for(store: SecretStore, flags: GatewayFlags, *, needs_key: bool) -> tuple[str, ...]:
+    """`needs_key` if it is open to the network, and no key has been made with `muster keys`."""
+    if not _has_key(store, flags, needs_key):
         return ()
     # Made even beside given keys: an API that has had a key must not open up when the flag is forgotten.
     stored_key = store.find_or_create(API_KEY)
     return comma_list(flags.api_keys) or (stored_key,)
 
 
-def stored_secrets(cluster: ClusterFlags, flags: GatewayFlags, *, on_loopback: bool) -> list[str]:
+def stored_secrets(cluster: ClusterFlags, flags: GatewayFlags, *, needs_key: bool) -> list[str]:
     """The names of those that a controller needs from its state folder."""
     needs = {
         JOIN_TOKEN: cluster.join_token is None,
         ADMIN_KEY: flags.admin_key is None,
-        API_KEY: _has_key(secret_store(cluster), flags, on_loopback),
+        API_KEY: _has_key(secret_store(cluster), flags, needs_key),
     }
     return [name for name, is_needed in needs.items() if is_needed]
 
 
-def controller_credentials(cluster: ClusterFlags, flags: GatewayFlags, *, on_loopback: bool) -> Credentials:
+def controller_credentials(cluster: ClusterFlags, flags: GatewayFlags, *, needs_key: bool) -> Credentials:
     store = secret_store(cluster)
-    api_keys = api_keys_for(store, flags, on_loopback=on_loopback)
+    api_keys = api_keys_for(store, flags, needs_key=needs_key)
     join_token = checked_secret("--join-token", cluster.join_token) or store.find_or_create(JOIN_TOKEN)
     admin_key = checked_secret("--admin-key", flags.admin_key) or store.find_or_create(ADMIN_KEY)
     stored = frozenset({join_token, *api_keys}) - {cluster.join_token, *comma_list(flags.api_keys)}
@@ -62,5 +64,5 @@ def given_api_keys(flags: GatewayFlags) -> tuple[str, ...]:
     return keys
 
 
-def _has_key(store: SecretStore, flags: GatewayFlags, on_loopback: bool) -> bool:
-    return bool(given_api_keys(flags) or not on_loopback or store.find(API_KEY))
+def _has_key(store: SecretStore, flags: GatewayFlags, needs_key: bool) -> bool:
+    return bool(given_api_keys(flags) or needs_key or store.find(API_KEY))

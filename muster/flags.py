@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,9 @@ import typer
 
 from common import tls
 from common.addresses import base_url
+from common.errors import SetupError
+from common.logs import FORMAT_VARIABLE, LEVEL_VARIABLE
+from common.sizes import parse_size
 from gateway.routing import DispatchMethod
 from gateway.settings import GatewaySettings
 from workers.settings import BACKENDS, DEFAULT_GPU_SHARE, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, GPU_DEFAULTS
@@ -23,7 +27,9 @@ def flag(default: Any, help: str, **options: Any) -> Any:
 
 @dataclass(frozen=True)
 class LocalFlags:
-    state_dir: Path | None = flag(None, "Where secrets are kept.", show_default="~/.local/state/muster")
+    state_dir: Path | None = flag(
+        None, "Where secrets, keys and copies of models are kept.", show_default="~/.local/state/muster"
+    )
     ssl_ca_certs: Path | None = flag(None, "A private authority's certificates in PEM, to trust when dialling.")
 
     @property
@@ -119,6 +125,25 @@ class ModelFlags:
 
 
 @dataclass(frozen=True)
+class MachineFlags:
+    max_memory: str | None = flag(
+        None,
+        "The most that models may take of each device, such as 24GiB.",
+        metavar="SIZE",
+        show_default="what is free",
+    )
+
+
+@dataclass(frozen=True)
+class LogFlags:
+    log_format: Literal["text", "json"] = flag("text", "How the log is written to standard error.")
+    log_level: Literal["info", "warning", "error"] = flag("info", "With info, each request has a line.")
+
+    def apply(self) -> None:
+        os.environ.update({FORMAT_VARIABLE: self.log_format, LEVEL_VARIABLE: self.log_level})
+
+
+@dataclass(frozen=True)
 class FastChatFlags:
     """These have variables of their own, so that a file shared with a controller opens no port."""
 
@@ -146,6 +171,12 @@ class DialFlags:
 @dataclass(frozen=True)
 class ClientFlags(LocalFlags, DialFlags):
     admin_key: str | None = flag(None, "The controller's admin key.", show_default="in the state folder")
+
+
+def new_command(help: str | None = None) -> typer.Typer:
+    # Typer's own tracebacks can show local variables, and so secrets.
+    options: dict[str, Any] = {"help": help, "no_args_is_help": True} if help else {}
+    return typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None, **options)
 
 
 def with_flag_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -177,6 +208,12 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
     options = {"envvar": variable, **field.metadata}
     option = typer.Option(field.default, *filter(None, [spelling, options.pop("alias", None)]), **options)
     return inspect.Parameter(field.name, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=field.type)
+
+
+def size_of(spelling: str, text: str | None) -> int | None:
+    if text is not None and not parse_size(text):
+        raise SetupError(f"{spelling} {text!r} will not do. Give a size such as 24GiB or 512MiB.")
+    return None if text is None else parse_size(text)
 
 
 def comma_list(text: str | None) -> tuple[str, ...]:

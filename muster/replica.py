@@ -7,7 +7,9 @@ from common import tls
 from common.addresses import is_loopback, is_loopback_url
 from common.messages import Access
 from common.secrets import ADMIN_KEY
-from gateway.uplink import keep_uplinks
+from gateway.dispatcher import Dispatcher
+from gateway.liaison import Liaison
+from gateway.uplink import Uplinks
 from muster.credentials import api_keys_for, checked_secret, given_api_keys, secret_store
 from muster.flags import DialFlags, GatewayFlags, LocalFlags
 from muster.front import advertised_url, close_gracefully, gateway_settings, listening
@@ -21,7 +23,7 @@ async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, c
     store, given_key = secret_store(local), checked_secret("--admin-key", flags.admin_key)
     controllers, trust = dial.urls(), tls.trust(local.ca_certs)
     with listening(flags) as (listener, endpoint):
-        settings = gateway_settings(flags, "", "", ())
+        dispatcher = Dispatcher(settings := gateway_settings(flags, "", "", ()))
         is_informed, own_keys = asyncio.Event(), given_api_keys(flags)
 
         def admin_key() -> str:
@@ -29,24 +31,27 @@ async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, c
             return settings.admin_key
 
         def on_access(said: list[Access]) -> None:
-            settings.join_token = said[0].join_token
+            latest = max(said, key=lambda access: access.evictions)
+            settings.join_token, settings.evictions = latest.join_token, latest.evictions
             # Controllers differ while their keys are changed one by one. An API that has had a key never opens up.
-            if keys := [key for access in said for key in access.api_keys]:
-                settings.api_keys = tuple(dict.fromkeys([*own_keys, *keys]))
+            if (keys := [key for access in said for key in access.api_keys]) or any(access.keys for access in said):
+                settings.api_keys = tuple(dict.fromkeys([*own_keys, *keys])) if keys else settings.api_keys or own_keys
             is_informed.set()
 
         async with asyncio.TaskGroup() as tasks:
             address = advertised_url(flags, endpoint)
             if is_loopback_url(address) and not any(map(is_loopback_url, controllers)):
                 logger.warning("Workers on other machines cannot reach %s. Pass --host 0.0.0.0.", address)
-            uplinks = tasks.create_task(keep_uplinks(controllers, address, admin_key, trust, on_access))
+            uplinks = Uplinks(controllers, address, admin_key, trust, Liaison(dispatcher), on_access)
+            keeping = tasks.create_task(uplinks.keep())
             await is_informed.wait()
             generated = ""
-            if not settings.api_keys:
-                settings.api_keys = api_keys_for(store, flags, on_loopback=is_loopback(endpoint.host))
+            if dispatcher.keyring.is_open:
+                settings.api_keys = api_keys_for(store, flags, needs_key=not is_loopback(endpoint.host))
                 generated = "".join(f"\nAPI key: {key}" for key in settings.api_keys if key not in own_keys)
-            async with serving(listener, settings, flags.ssl_certfile, flags.ssl_keyfile) as dispatcher:
+            async with serving(listener, dispatcher, flags.ssl_certfile, flags.ssl_keyfile):
                 print(f"A gateway is up at {endpoint.local_url}; workers dial {address}.{generated}", flush=True)
                 await closing.wait()
                 await close_gracefully(dispatcher)
-            uplinks.cancel()
+            await uplinks.leave()
+            keeping.cancel()

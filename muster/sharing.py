@@ -2,15 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NoReturn
 
 from common import limits
 from common.errors import SetupError
-from common.secrets import API_KEY, SecretStore, is_usable_secret, new_secret
-from controller.addresses import AddressBook
-from controller.store.redis_store import RedisStore, StoreAwayError
-from gateway.settings import GatewaySettings
+from common.reports import Report
+from common.secrets import API_KEY, JOIN_TOKEN, SecretStore, is_usable_secret, new_secret
+from controller.core import Controller
+from controller.store.base import StoreAwayError
+from controller.store.redis_store import RedisStore
 
 logger = logging.getLogger(__name__)
 
@@ -47,22 +48,34 @@ class Sharing:
         for name in shared.keys() & {*offered, API_KEY}:
             self._adopt(name, shared[name])
 
-    async def keep_in_touch(self, addresses: AddressBook, settings: GatewaySettings) -> NoReturn:
+    async def keep_in_touch(self, controller: Controller, report: Callable[[], Report]) -> NoReturn:
         """While Redis is away, the controllers that were last heard of stay listed."""
+        addresses, settings = controller.addresses, controller.secrets
         assert addresses.own
         has_warned = False
         while True:
             try:
+                if self._secrets.get(JOIN_TOKEN, token := settings.join_token) != token:  # it has been rotated
+                    await self._redis.replace_secret(JOIN_TOKEN, token)
+                    self._secrets[JOIN_TOKEN] = token
                 shared = await self._redis.share_secrets(self._secrets)
                 if not settings.api_keys and API_KEY in shared:  # another controller has closed the API
                     settings.api_keys = (self._adopt(API_KEY, shared[API_KEY]),)
                 addresses.controllers = await self._redis.meet(addresses.own)
+                for theirs in await self._redis.trade_reports(
+                    addresses.own, report(), addresses.controllers - {addresses.own}
+                ):
+                    controller.hear_report(theirs)
             except (SetupError, StoreAwayError) as error:
                 self._report_away(error, "goes on without it")
             else:
                 if self._is_away:
                     logger.info("Redis at %s is back.", self._redis.address)
-                if not has_warned and not self._secrets.items() <= shared.items():
+                if not has_warned and any(
+                    shared[name] != ours
+                    for name, ours in self._secrets.items()
+                    if name != JOIN_TOKEN or not controller.join_tokens.has_rotated
+                ):
                     logger.warning("Another controller has put other secrets in Redis. See muster:secrets there.")
                     has_warned = True
                 self._is_away = False
@@ -77,5 +90,5 @@ class Sharing:
 
     def _report_away(self, error: Exception, meanwhile: str) -> None:
         if not self._is_away:
-            logger.warning("Cannot use Redis at %s (%s). This controller %s.", self._redis.address, error, meanwhile)
+            logger.warning("%s This controller %s.", error, meanwhile)
         self._is_away = True

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import resource
 import signal
 import sys
@@ -11,7 +12,10 @@ from typing import Any, Literal
 import uvloop
 
 from common.errors import SetupError, first_of
-from common.logs import start_logging
+from common.logs import is_json, start_logging
+from common.printable import printable
+
+logger = logging.getLogger(__name__)
 
 
 class _Closing(asyncio.Event):
@@ -54,7 +58,10 @@ def _run(start: Callable[[asyncio.Event], Coroutine[Any, Any, None]], *, interru
     try:
         sys.exit(uvloop.run(until_signal()))
     except* SetupError as failures:
-        print(f"error: {first_of(failures)}", file=sys.stderr)
+        if is_json():
+            logger.error("%s", first_of(failures))
+        else:
+            print(f"error: {printable(str(first_of(failures)))}", file=sys.stderr)
         raise SystemExit(1) from None
 
 

@@ -48,10 +48,10 @@ def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None
     join_token = credentials.join_token if credentials.join_token in printable else "YOUR_JOIN_TOKEN"
     body = {"model": model_name or "MODEL", "messages": [{"role": "user", "content": "Hello!"}]}
     curl = ["curl", f"{endpoint.local_url}/v1/chat/completions", "-H", "Content-Type: application/json"]
-    if credentials.api_keys:
+    if credentials.api_keys or credentials.has_stored_keys:
         curl += ["-H", f"Authorization: Bearer {api_key or 'YOUR_API_KEY'}"]
     curl += ["-d", json.dumps(body, ensure_ascii=False)]
-    worker = ["launch-worker", "--model-path", model_path or "MODEL"]
+    worker = ["launch-worker", *(["--model-path", model_path or "MODEL"] if model_name else [])]
     if model_name != model_path:
         worker += ["--model-names", model_name or ""]
     worker += ["--controller-address", endpoint.remote_url, "--join-token", join_token]
@@ -70,6 +70,7 @@ def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None
             "",
             joining,
             f"  {shlex.join(worker)}",
+            *([] if model_name else ["and name the models to serve with `muster models add MODEL`."]),
             "",
         ]
     )

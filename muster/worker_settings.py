@@ -19,6 +19,15 @@ from workers.settings import BACKENDS, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, Wo
 
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,99}")  # it goes into headers and paths
 _FASTCHAT_PORT = 21002
+_OF_ONE_MODEL = (
+    "model_names",
+    "revision",
+    "draft_model",
+    "tokenizer_path",
+    "json_model_override_args",
+    "chat_template",
+    "nnodes",
+)
 _NEED_THE_MODEL = (
     "revision",
     "dtype",
@@ -35,10 +44,19 @@ _NEED_THE_MODEL = (
 )
 
 
-def worker_settings(cluster: ClusterFlags, flags: ModelFlags, controllers: tuple[str, ...]) -> WorkerSettings:
+def is_free_machine(flags: ModelFlags, fastchat: FastChatFlags) -> bool:
+    """Whether nothing names a model, or speaks of one."""
+    is_silent = flags.model_path is None and not flags.upstream and flags.backend != "openai"
+    is_silent = is_silent and all(getattr(flags, name) == getattr(ModelFlags, name) for name in _OF_ONE_MODEL)
+    return is_silent and fastchat == FastChatFlags()
+
+
+def worker_settings(
+    cluster: ClusterFlags, flags: ModelFlags, controllers: tuple[str, ...], *, is_free: bool = False
+) -> WorkerSettings:
     backend = _backend(flags)
     is_named = flags.model_path or (comma_list(flags.model_names) and ":" in backend)
-    if not is_named and backend != "openai":
+    if not is_named and not is_free and backend != "openai":
         raise SetupError("Name a model with --model-path, such as HuggingFaceTB/SmolLM2-360M-Instruct.")
     if flags.name is not None and not _NAME.fullmatch(flags.name):
         raise SetupError(f"--name {flags.name!r} will not do. Use up to 100 letters, digits, dots, - and _.")

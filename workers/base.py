@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, nullcontext
 from typing import ClassVar
 
+from msgspec.structs import replace
+
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import first_of
 from common.generation import Chat, Choice, Delta, Progress, Request, Sampling
@@ -97,6 +99,8 @@ class BaseModelWorker(ABC):
 
     def declare(self, capabilities: Capabilities) -> None:
         """Replaces what `load` returned, and returns to routing after `step_aside`."""
+        if self.settings.weights_version != "0":
+            capabilities = replace(capabilities, weights_version=self.settings.weights_version)
         self._capabilities, self._is_reachable = capabilities, True
         self._membership.announce()
 

@@ -2,22 +2,19 @@
 
 import asyncio
 import logging
-import ssl
 from collections.abc import Callable, Coroutine
-from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
-from common import tls
 from common.contacts import Contacts, Dialling
-from common.dialer import Caller, Dialer
+from common.dialer import Dialer
 from common.errors import SetupError
 from common.link import Link
-from common.messages import CONTROLLER_PATH, GATEWAY_PATH, INSTANCE_HEADER, NAME_HEADER, Directory, Drain, LinkMessage
-from common.secrets import JOIN_TOKEN, SecretStore
+from common.messages import CONTROLLER_PATH, GATEWAY_PATH, Directory, Drain, LinkMessage
 from common.status import WorkerStatus
 from workers.fastchat.registration import Registration, is_fastchat_controller
+from workers.identity import Identity
 from workers.session import Session
 from workers.settings import WorkerSettings
 
@@ -34,9 +31,8 @@ class Membership:
         self._status = status
         self._new_session = new_session
         self._contacts = Contacts(settings.controllers, settings.known_controllers)
-        self._caller = Caller(
-            "worker", settings.name, self._headers, self._trust, lambda: self._contacts.is_member, self._meet_fastchat
-        )
+        self._identity = Identity(settings)
+        self._caller = self._identity.caller(lambda: self._contacts.is_member, self._meet_fastchat)
         self._serves_fastchat = not settings.controllers
         self._registration: Registration | None = None
         self._sessions: dict[Link, Session] = {}
@@ -107,6 +103,7 @@ class Membership:
             if isinstance(message, Drain):
                 self.drain()
             elif isinstance(message, Directory) and self._contacts.hear(url, message):
+                self._identity.token.take(message.join_token)
                 self._tell_parent(" ".join(["controllers", *self._contacts.known()]))
                 for dialling in (self._controllers, self._gateways):
                     dialling.update(self._contacts.duplicates)
@@ -139,22 +136,6 @@ class Membership:
             raise SetupError(f"{url} is a FastChat controller, whose workers need a port. Add --port 21002.")
         await self._registration.keep(url, on_registered)
         return True
-
-    def _headers(self) -> dict[str, str]:
-        settings = self._settings
-        # Read anew each time: a controller on this machine may only now have made it.
-        token = settings.join_token or SecretStore(Path(settings.state_dir)).find(JOIN_TOKEN)
-        return {
-            "authorization": f"Bearer {token or 'none'}",
-            NAME_HEADER: settings.name,
-            INSTANCE_HEADER: settings.instance,
-        }
-
-    def _trust(self, url: str) -> ssl.SSLContext:
-        settings = self._settings
-        if settings.pinned_certificate and url in settings.controllers:
-            return tls.trust_only(settings.pinned_certificate)
-        return tls.trust(settings.ca_certs)
 
 
 def _told_to(session: Session, status: WorkerStatus) -> WorkerStatus:

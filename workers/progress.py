@@ -7,6 +7,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from common.logs import is_json
+
 logger = logging.getLogger(__name__)
 
 _LOG_SECONDS = 5
@@ -16,7 +18,7 @@ class ProgressBar(tqdm):  # type: ignore[type-arg]
     """Takes tqdm's arguments, as the hub library expects."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = sys.stderr.isatty() and not is_json()
         self._last_line = ("", -float("inf"))
         options.update(leave=self._on_terminal, position=0)
         super().__init__(*args, **options)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 import traceback
 from contextlib import aclosing
 from typing import TYPE_CHECKING, NamedTuple
@@ -13,6 +14,7 @@ from common.errors import Problem, RequestError, first_of
 from common.features import Answer, Query
 from common.generation import Choice, Delta, Progress, Request
 from common.link import Link
+from common.logs import fields
 from common.messages import Accepted, Busy, Cancel, Encoded, Failed, LinkMessage, Output, SlotFree, Submit, Ticket
 from common.tokenizing import Count, CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers.slots import Claim, Slots
@@ -69,17 +71,24 @@ class Session:
             self._slots.release(job.claim)
 
     async def _serve(self, submit: Submit, claim: Claim) -> None:
-        ticket = submit.ticket
+        ticket, started, outcome = submit.ticket, time.monotonic(), "cancelled"
         try:
             if isinstance(submit.request, Request):
                 await self._generate_all(ticket, claim, submit.request, submit.progress)
             else:
                 await self._answer(ticket, claim, submit.request)
+            outcome = "ok"
         except Exception as error:
             self._flush()
-            self._link.send(Failed(ticket, problem_of(ticket.request_id, error)))
+            self._link.send(Failed(ticket, problem := problem_of(ticket.request_id, error)))
+            outcome = problem.code
         finally:
             self._end(ticket)
+            name, seconds = self._backend.settings.name, round(time.monotonic() - started, 3)
+            about = fields(request_id=ticket.request_id, worker=name, outcome=outcome, seconds=seconds)
+            logger.info(
+                "Request %s on worker %s: %s in %.2f s.", ticket.request_id, name, outcome, seconds, extra=about
+            )
 
     async def _answer(self, ticket: Ticket, claim: Claim, query: Query) -> None:
         self._link.send(Accepted(ticket, None))
@@ -160,6 +169,8 @@ def problem_of(request_id: str, error: BaseException) -> Problem:
         return error.problem
     # Without the exception's own text, which may quote the prompt.
     where = "".join(traceback.format_tb(error.__traceback__)).rstrip()
-    logger.error("Request %s failed with %s:\n%s", request_id, type(error).__name__, where)
+    logger.error(
+        "Request %s failed with %s:\n%s", request_id, type(error).__name__, where, extra=fields(request_id=request_id)
+    )
     message = f"The worker failed with {type(error).__name__}. Try again; its log has more under this request's id."
     return Problem(500, "worker_error", message)

@@ -25,6 +25,7 @@ class WorkerSettings(Struct, frozen=True, kw_only=True):
     backend: str = "auto"
     limit: int = DEFAULT_LIMIT  # sequences at once
     revision: str | None = None
+    weights_version: str = "0"  # which only a weight update changes
     threads: int | None = None
     dtype: str = "auto"
     quantization: str | None = None

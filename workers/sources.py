@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,13 @@ _DEFINING_FILES = ("config.json", "tokenizer.json")  # a repository may hold a t
 _SMALL_FILE = re.compile(r"[^/]*\.(json|jinja|txt|model|tiktoken)")
 
 
+class ListedCheckpoint(Checkpoint):
+    def __init__(self, name: str, folder: Path, files: list[str], fetch: Callable[[str], Path] | None = None) -> None:
+        super().__init__(name, folder, files, fetch or folder.joinpath)
+        self.files = files
+        self.is_on_hub = fetch is not None
+
+
 def open_model(settings: WorkerSettings) -> Checkpoint:
     checkpoint = open_checkpoint(settings.model_path, settings.revision)
     checkpoint.overrides = settings.config_overrides
@@ -34,7 +41,7 @@ def tokenizer_folder(settings: WorkerSettings, model: Checkpoint) -> Path:
     return open_checkpoint(settings.tokenizer_path).folder if settings.tokenizer_path else model.folder
 
 
-def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(name: str, revision: str | None = None) -> ListedCheckpoint:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         if path.is_dir():
@@ -56,35 +63,58 @@ def open_checkpoint(name: str, revision: str | None = None) -> Checkpoint:
     return _open_on_hub(name, revision)
 
 
-def _in_folder(name: str, folder: Path) -> Checkpoint:
+def cached_folder(name: str, revision: str | None) -> Path | None:
+    """Where the hub's library keeps what it has downloaded of that model."""
+    with suppress(errors.HFValidationError, OSError):
+        for file in _DEFINING_FILES if _HUB_NAME.fullmatch(name) else ():
+            if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
+                return Path(cached).parent
+    return None
+
+
+def hub_checksum(name: str, file: str, revision: str | None) -> tuple[int, str] | None:
+    """The size and SHA-256, which the hub states for large files."""
+    with _explained(name):
+        about = hub.get_hf_file_metadata(hub.hf_hub_url(name, file, revision=revision))
+    return (about.size, about.etag) if about.size and about.etag and re.fullmatch("[0-9a-f]{64}", about.etag) else None
+
+
+def download_from_hub(
+    name: str, file: str, revision: str | None, on_progress: Callable[[int], None] = lambda _: None
+) -> Path:
+    class Bar(ProgressBar):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(
+                **options | {"desc": f"Downloading {name}/{file}", "disable": not file.endswith(".safetensors")}
+            )
+
+        def update(self, n: float | None = 1) -> bool | None:
+            on_progress(int(self.n + (n or 0)))
+            return super().update(n)
+
+    with _explained(name):
+        return Path(hub.hf_hub_download(name, file, revision=revision, tqdm_class=Bar))
+
+
+def _in_folder(name: str, folder: Path) -> ListedCheckpoint:
     files = [*folder.iterdir(), *folder.glob("[0-9]*_*/*")]  # the latter are sentence-transformers' modules
-    return Checkpoint(name, folder, [file.relative_to(folder).as_posix() for file in files], folder.joinpath)
+    return ListedCheckpoint(name, folder, [file.relative_to(folder).as_posix() for file in files])
 
 
-def _open_on_hub(name: str, revision: str | None) -> Checkpoint:
+def _open_on_hub(name: str, revision: str | None) -> ListedCheckpoint:
     with _explained(name):
         try:
             files = [file.rfilename for file in hub.model_info(name, revision=revision, timeout=10).siblings or ()]
         except Exception:
             # Offline, or no longer allowed: what was downloaded earlier still serves.
-            for file in _DEFINING_FILES:
-                if isinstance(cached := hub.try_to_load_from_cache(name, file, revision=revision), str):
-                    return _in_folder(name, Path(cached).parent)
+            if cached := cached_folder(name, revision):
+                return _in_folder(name, cached)
             raise
-
-    def fetch(file: str) -> Path:
-        bar: Any = partial(_download_bar, f"Downloading {name}/{file}", shown=file.endswith(".safetensors"))
-        with _explained(name):
-            return Path(hub.hf_hub_download(name, file, revision=revision, tqdm_class=bar))
-
+    fetch = partial(download_from_hub, name, revision=revision)
     if not any(file in files for file in _DEFINING_FILES):
         raise lacking(name, "config.json", files)
     folders = [fetch(file).parent for file in files if _SMALL_FILE.fullmatch(file)]
-    return Checkpoint(name, folders[0], files, fetch)
-
-
-def _download_bar(description: str, *, shown: bool, **options: Any) -> ProgressBar:
-    return ProgressBar(**options | {"desc": description, "disable": not shown})
+    return ListedCheckpoint(name, folders[0], files, fetch)
 
 
 @contextmanager

@@ -29,7 +29,7 @@ async def parse_body(
     if "origin" in request.headers and "json" not in kind.partition(";")[0].lower():
         message = "A request from a web page must have `Content-Type: application/json`."
         raise RequestError(Problem(415, "unsupported_media_type", message))
-    raw = await _read(request)
+    raw = await read_body(request, limits.BODY_BYTES)
 
     def parse() -> Result:
         refuse_if_crowded(json := _in_utf8(raw, kind))
@@ -41,9 +41,9 @@ async def parse_body(
     return parse() if len(raw) <= _INLINE_BYTES else await asyncio.to_thread(parse), len(raw)
 
 
-async def _read(request: Request) -> bytes:
-    too_large = Problem(413, "body_too_large", f"The body is over {limits.BODY_BYTES >> 20} MiB. Send less.")
-    if int(request.headers.get("content-length", 0)) > limits.BODY_BYTES:
+async def read_body(request: Request, most: int) -> bytes:
+    too_large = Problem(413, "body_too_large", f"The body is over {most >> 20} MiB. Send less.")
+    if int(request.headers.get("content-length", 0)) > most:
         raise RequestError(too_large)
     pieces: list[bytes] = []
     size, more = 0, True
@@ -58,7 +58,7 @@ async def _read(request: Request) -> bytes:
             raise RequestError.invalid(None, "The caller hung up before the body was complete.")
         pieces.append(message.get("body", b""))
         size, more = size + len(pieces[-1]), message.get("more_body", False)
-        if size > limits.BODY_BYTES:
+        if size > most:
             raise RequestError(too_large)
     return b"".join(pieces)
 

@@ -1,1 +1,1 @@
-"""What several controllers share."""
+"""What controllers keep: in SQLite, and also in Redis when there are several."""

@@ -53,9 +53,14 @@ class Intake:
         self._dispatcher = dispatcher
         self._images = images
 
-    def model(self, name: str) -> Model:
-        if (model := self.fleet.models.get(self.fleet.resolve(name))) is None:
-            raise unknown_model(self.fleet, name)
+    def models(self, http: HttpRequest) -> list[Model]:
+        """Those that the caller may use."""
+        return self._dispatcher.keyring.usable(http.state.caller, self.fleet.listed())
+
+    def model(self, http: HttpRequest, name: str) -> Model:
+        usable = {model.name: model for model in self.models(http)}
+        if (model := usable.get(name) or usable.get(self.fleet.resolve(name))) is None:
+            raise unknown_model(self.fleet, name, list(usable.values()))
         return model
 
     async def read(self, http: HttpRequest, shape: type[Shape]) -> Call[Shape]:
@@ -75,6 +80,7 @@ class Intake:
             chat, image_bytes = await self._images.attach(chat, transcript.links)
             work = replace(work, prompts=[chat]) if isinstance(work, Request) else replace(work, prompt=chat)
             size, footprint = max(size, image_bytes), await asyncio.to_thread(footprint_of, work)
+        http.state.is_read = True
         return Call(body, work, size, footprint, transcript.skipped_tools)
 
     def generate(

@@ -16,6 +16,10 @@ from common.serving.listener import listen
 from common.status import Activity, Capabilities
 from common.tokenizing import Tokenized
 from controller.addresses import AddressBook
+from controller.core import Controller
+from controller.store.ledger import Ledger
+from controller.store.sqlite_store import SqliteStore
+from gateway.dispatcher import Dispatcher
 from gateway.settings import GatewaySettings
 from muster.server import serving
 from workers.base import BaseModelWorker
@@ -121,12 +125,13 @@ def worker_settings(*urls, **options):
 
 
 class Cluster:
-    def __init__(self, port, dispatcher, http):
+    def __init__(self, port, dispatcher, controller, http):
         self.port, self.url, self.dispatcher, self.http = port, f"http://127.0.0.1:{port}", dispatcher, http
-        self.workers = []
+        self.controller, self.workers = controller, []
 
     def start_worker(self, *, paused=False, loading=False, also=(), **options):
-        settings = {name: options.pop(name) for name in ("name", "model_names", "limit", "join_token") & options.keys()}
+        of_settings = {"name", "model_names", "limit", "join_token", "state_dir"}
+        settings = {name: options.pop(name) for name in of_settings & options.keys()}
         worker = ScriptedWorker(worker_settings(self.url, *also, **settings), **options)
         if not paused:
             worker.gate.set()
@@ -163,6 +168,9 @@ class Cluster:
     async def listed(self):
         return {row["name"]: row for row in (await self.http.get("/admin/workers", headers=ADMIN)).json()["workers"]}
 
+    async def admin(self, method, path, **body):
+        return await self.http.request(method, f"/admin/{path}", json=body or None, headers=ADMIN)
+
     def complete(self, *, headers=None, **fields):
         body = {"model": "m", "prompt": "p", "max_tokens": 3} | fields
         return asyncio.create_task(self.http.post("/v1/completions", json=body, headers=headers))
@@ -184,15 +192,21 @@ class Cluster:
 
 
 @contextlib.asynccontextmanager
-async def running_cluster(port=0, mounted=None, **options):
+async def running_cluster(port=0, mounted=None, store=None, **options):
     with listen("127.0.0.1", port) as listener:
         port = listener.getsockname()[1]
         client = httpx.AsyncClient(
             base_url=f"http://127.0.0.1:{port}", timeout=60, limits=httpx.Limits(), trust_env=False, verify=False
         )
         settings = GatewaySettings(**{"join_token": JOIN_TOKEN, "admin_key": ADMIN_KEY} | options)
-        async with serving(listener, settings, addresses=AddressBook(), mounted=mounted) as dispatcher, client as http:
-            cluster = Cluster(port, dispatcher, http)
+        await (ledger := Ledger(store or SqliteStore(None))).open()
+        dispatcher, controller = Dispatcher(settings), Controller(settings, AddressBook(), ledger)
+        async with (
+            contextlib.aclosing(ledger.local),
+            serving(listener, dispatcher, controller=controller, mounted=mounted),
+            client as http,
+        ):
+            cluster = Cluster(port, dispatcher, controller, http)
             try:
                 yield cluster
             finally:

@@ -4,6 +4,7 @@ import re
 from importlib.metadata import version
 from typing import Any, NamedTuple
 
+from common import admin
 from gateway.api.anthropic.requests import CountBody, MessagesBody
 from gateway.api.docs import replies
 from gateway.api.docs.schemas import schema_of
@@ -17,6 +18,7 @@ from gateway.api.openai.tokenizing import DetokenizeBody, TokenizeBody
 from gateway.api.responses.requests import ResponsesBody
 
 _SSE, _NDJSON = "text/event-stream", "application/x-ndjson"
+_JOINING = {"join_token": str, "controller_address": str, "command": str}
 _SAID = [{"role": "user", "content": "Why is the sky blue?"}]
 
 
@@ -68,11 +70,39 @@ _ROUTES: dict[str, dict[str, _Route]] = {
         "GET /health": _Route("Whether the process runs", {"status": str}),
         "GET /ready": _Route("Whether a worker is serving", {"status": str}),
     },
+    "Metrics": {
+        "GET /metrics": _Route("This gateway's and its workers' metrics, for Prometheus", None, stream="text/plain")
+    },
     "Admin": {
-        "GET /admin/workers": _Route("List the workers (at a controller)", replies.WORKERS),
-        "POST /admin/workers/{name}/drain": _Route(
-            "Have a worker leave (at a controller)", {"name": str, "state": str}
+        "GET /admin/workers": _Route("List the workers (at a controller, as are all of these)", replies.WORKERS),
+        "POST /admin/workers/{name}/drain": _Route("Have a worker or a machine leave", {"name": str, "state": str}),
+        "GET /admin/machines": _Route("List the machines that take models", {"machines": [dict]}),
+        "GET /admin/status": _Route(
+            "Workers, machines, models, gateways, events, and `?history=` seconds of traffic", dict
         ),
+        "GET /admin/models": _Route("List the added models, and where each stands", {"models": [dict]}),
+        "POST /admin/models": _Route(
+            "Add a model, or change its settings", dict, admin.NewModel, {"model_path": "MODEL"}
+        ),
+        "DELETE /admin/models/{name}": _Route("Remove a model", {"name": str, "state": str}),
+        "POST /admin/update_weights": _Route(
+            "Move a served name to new weights",
+            {"success": bool, "message": str, "workers": [{"name": str, "success": bool, "message": str}]},
+            admin.WeightUpdate,
+            {"model": "MODEL", "model_path": "/checkpoints/step-2000"},
+        ),
+        "GET /admin/keys": _Route("List the API keys", {"keys": [dict]}),
+        "POST /admin/keys": _Route(
+            "Make an API key, which is shown only now", {"key": str}, admin.NewKey, {"name": "ada"}
+        ),
+        "DELETE /admin/keys/{name}": _Route("Revoke an API key, by its name or id", dict),
+        "GET /admin/usage": _Route(
+            "Usage by day, key and model; takes `since`, `until`, `key`, `model` and `format=csv`",
+            {"usage": [dict]},
+            stream="text/csv",
+        ),
+        "GET /admin/join-token": _Route("The join token, and the command that adds a machine", _JOINING),
+        "POST /admin/join-token/rotate": _Route("Replace the join token", _JOINING, admin.Rotation, {"evict": False}),
     },
 }
 _ERRORS = {"Anthropic": replies.ANTHROPIC_ERROR, "Ollama": replies.OLLAMA_ERROR}
@@ -100,7 +130,7 @@ def describe() -> Json:
 
 
 def _operation(tag: str, name: str, route: _Route) -> Json:
-    answers: Json = _json(route.reply) | ({route.stream: {}} if route.stream else {})
+    answers: Json = (_json(route.reply) if route.reply else {}) | ({route.stream: {}} if route.stream else {})
     error = {"description": "Refused or failed", "content": _json(_ERRORS.get(tag, replies.OPENAI_ERROR))}
     operation: Json = {
         "tags": [tag],
@@ -114,7 +144,8 @@ def _operation(tag: str, name: str, route: _Route) -> Json:
         "responses": {"200": {"description": "The answer", "content": answers}, "4XX": error, "5XX": error},
     }
     if route.body:
-        content = {"schema": schema_of(route.body), "example": {"model": "MODEL", **(route.example or {})}}
+        example = ({} if tag == "Admin" else {"model": "MODEL"}) | (route.example or {})
+        content = {"schema": schema_of(route.body), "example": example}
         operation["requestBody"] = {"required": True, "content": {"application/json": content}}
     return operation
 

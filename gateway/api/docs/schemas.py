@@ -43,7 +43,7 @@ def _of(info: inspect.Type) -> Json:
             return _object(
                 {each.name: _of(each.type) for each in fields}, [each.name for each in fields if each.required]
             )
-        case inspect.ListType():
+        case inspect.ListType() | inspect.VarTupleType():
             bounds = {name.replace("Length", "Items"): bound for name, bound in _bounds(info).items()}
             return {"type": "array", "items": _of(info.item_type), **bounds}
         case inspect.DictType():

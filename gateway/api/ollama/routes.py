@@ -19,13 +19,14 @@ def ollama_routes(intake: Intake) -> APIRouter:
     router, fleet = APIRouter(prefix="/api"), intake.fleet
 
     def lacks(model: str, feature: str) -> bool:
-        return model in fleet.models and feature not in fleet.models[model].features
+        known = fleet.models[model].features if model in fleet.models else ()  # none until it has been loaded
+        return bool(known) and feature not in known
 
     async def generate(http: Request, shape: type[Generation]) -> Response:
         call = await intake.read(http, shape)
         body, is_chat = call.body, shape is ChatBody
         if body.is_empty:
-            intake.model(body.model)
+            intake.model(http, body.model)
             reason = "unload" if re.fullmatch(r"0(\.0)?[a-z]*", str(body.keep_alive)) else "load"
             return json_response(chunk(body.model, is_chat=is_chat) | {"done": True, "done_reason": reason})
         if isinstance(body, GenerateBody) and lacks(call.work.model, "chat") and not (body.system or body.images):
@@ -37,7 +38,7 @@ def ollama_routes(intake: Intake) -> APIRouter:
         call = await intake.read(http, shape)
         assert isinstance(call.work, EmbeddingRequest)
         if not call.work.inputs:
-            intake.model(call.body.model)
+            intake.model(http, call.body.model)
             return json_response(call.body.reply(None))
         if isinstance(call.body, EmbedBody) and call.body.truncate is None and lacks(call.work.model, "truncation"):
             call = call._replace(work=replace(call.work, truncation=None))  # it was only the default
@@ -62,17 +63,17 @@ def ollama_routes(intake: Intake) -> APIRouter:
     @router.post("/show")
     async def show(http: Request) -> Response:
         name, _ = await parse_body(http, models.ShowBody, lambda body: required("model", body.model or body.name))
-        return json_response(models.shown(intake.model(name)))
+        return json_response(models.shown(intake.model(http, name)))
 
     @router.api_route("/tags", methods=["GET", "HEAD"])
-    async def tags() -> Response:
-        return json_response({"models": list(map(models.listed, fleet.models.values()))})
+    async def tags(http: Request) -> Response:
+        return json_response({"models": list(map(models.listed, intake.models(http)))})
 
     @router.get("/ps")
-    async def ps() -> Response:
+    async def ps(http: Request) -> Response:
         served = {name for worker in fleet.ready for name in worker.status.models}
         return json_response(
-            {"models": [models.running(model) for name, model in fleet.models.items() if name in served]}
+            {"models": [models.running(model) for model in intake.models(http) if model.name in served]}
         )
 
     @router.api_route("/version", methods=["GET", "HEAD"])

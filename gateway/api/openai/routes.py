@@ -19,10 +19,12 @@ Shape = TypeVar("Shape", TokenizeBody, DetokenizeBody)
 
 
 def openai_routes(intake: Intake) -> APIRouter:
-    router, models = APIRouter(), intake.fleet.models
+    router = APIRouter()
 
-    def with_model(call: Call[Shape]) -> Call[Shape]:
-        lone = next(iter(models)) if len(models) == 1 else None
+    async def with_model(http: Request, shape: type[Shape]) -> Call[Shape]:
+        call = await intake.read(http, shape)
+        models = {intake.fleet.resolve(model.name) for model in intake.models(http)}
+        lone = models.pop() if len(models) == 1 else None
         return call._replace(work=replace(call.work, model=required("model", call.work.model or lone)))
 
     @router.post("/v1/chat/completions")
@@ -52,22 +54,22 @@ def openai_routes(intake: Intake) -> APIRouter:
 
     @router.post("/tokenize")
     async def tokenize(http: Request) -> Response:
-        return intake.answer(with_model(await intake.read(http, TokenizeBody)), tokens_reply)
+        return intake.answer(await with_model(http, TokenizeBody), tokens_reply)
 
     @router.post("/detokenize")
     async def detokenize(http: Request) -> Response:
-        return intake.answer(with_model(await intake.read(http, DetokenizeBody)), text_reply)
+        return intake.answer(await with_model(http, DetokenizeBody), text_reply)
 
     @router.get("/v1/models")
     async def list_models(http: Request) -> Response:
         if speaks_anthropic(http.scope):
-            return json_response(list_for_anthropic(list(models.values())))
-        return json_response({"object": "list", "data": list(map(_describe, models.values()))})
+            return json_response(list_for_anthropic(intake.models(http)))
+        return json_response({"object": "list", "data": list(map(_describe, intake.models(http)))})
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(http: Request, name: str) -> Response:
         return json_response(
-            (describe_for_anthropic if speaks_anthropic(http.scope) else _describe)(intake.model(name))
+            (describe_for_anthropic if speaks_anthropic(http.scope) else _describe)(intake.model(http, name))
         )
 
     return router

@@ -1,0 +1,74 @@
+"""What gateways tell controllers of their traffic, and what they are told of the models in return."""
+
+from msgspec import Struct
+
+
+class Usage(Struct, frozen=True, array_like=True):
+    """One gateway process's running total, so hearing it twice, or at two controllers, counts nothing twice."""
+
+    day: str  # in UTC, as 2026-01-31
+    reporter: str
+    key_id: str
+    key: str
+    model: str
+    requests: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+USAGE_COUNTS = ("requests", "prompt_tokens", "completion_tokens", "cached_tokens")
+
+
+class Spending(Struct, frozen=True, array_like=True):
+    """Of a key that has limits: now, and in the last minute."""
+
+    running: int = 0
+    requests: int = 0
+    tokens: int = 0
+
+
+class Demand(Struct, frozen=True, array_like=True):
+    queued: int
+    running: int
+    requests: int  # that have ended, in all
+
+
+class Totals(Struct, frozen=True, kw_only=True):
+    """Since the gateway started."""
+
+    seconds: float = 0.0
+    requests: int = 0
+    errors: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    first_tokens: int = 0
+    first_token_seconds: float = 0.0
+
+
+class Event(Struct, frozen=True):
+    time: float
+    kind: str
+    subject: str  # a worker, machine, gateway, model or key
+    message: str
+
+
+class Report(Struct, frozen=True, kw_only=True):
+    reporter: str  # new with each process
+    totals: Totals
+    demand: dict[str, Demand]  # by model
+    spending: dict[str, Spending]  # by key id
+    events: list[Event]  # the latest
+    usage: list[Usage] = []  # what has changed since the last report on this link
+
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """A model that requests should wait for, though it may have no worker now."""
+
+    is_listed: bool = True  # if not, it is only between two sets of weights
+    aliases: tuple[str, ...] = ()
+    on_demand: bool = False
+    context_length: int | None = None
+    is_coming: bool = False  # a machine is at work on it, so no request times out
+    trouble: str | None = None  # why waiting is of no use

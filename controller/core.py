@@ -1,0 +1,96 @@
+"""A controller's parts, joined."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import NoReturn
+
+from common import limits
+from common.messages import Access
+from common.reports import Report
+from controller.addresses import AddressBook
+from controller.events import Events
+from controller.keys import Keys
+from controller.machines import Machines
+from controller.models.catalog import Catalog
+from controller.models.editing import Editor
+from controller.models.placer import Placer
+from controller.models.relay import Relay
+from controller.models.updates import Updates
+from controller.registry import Registry
+from controller.secrets import JoinTokens, Secrets
+from controller.store.ledger import Ledger
+from controller.traffic import Traffic
+from controller.usage import UsageLog
+
+_PLACING_SECONDS = 0.25
+
+
+class Controller:
+    def __init__(
+        self,
+        secrets: Secrets,
+        addresses: AddressBook,
+        ledger: Ledger,
+        on_rotated: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        """`ledger` is open. `on_rotated` is given each new join token."""
+        self.secrets, self.addresses, self.ledger = secrets, addresses, ledger
+        self.events = events = Events()
+        self.registry, self.machines, self.traffic = Registry(events), Machines(events), Traffic(events)
+        self.join_tokens = JoinTokens(ledger, secrets, on_rotated)
+        self.keys, self.usage, self.catalog = Keys(ledger, secrets, events), UsageLog(ledger), Catalog(ledger)
+        self.relay = Relay(self.catalog, self.machines)
+        self.placer = Placer(self.catalog, self.machines, self.traffic, events, addresses.started_at)
+        self.updates = Updates(self.catalog, self.registry, self.machines, self.relay, self.placer, events)
+        self.editor = Editor(self.catalog, self.relay, self.placer, self.updates, events)
+        self.briefings: set[Callable[[], None]] = set()  # each tells a gateway the latest
+        self.ask_own_gateway: Callable[[], None] = lambda: None  # for a report
+        self._offers = self.placer.offers()
+        ledger.on_change.append(self.brief_gateways)
+
+    def access(self, client: str) -> Access:
+        secrets = self.secrets
+        return Access(
+            secrets.join_token,
+            secrets.api_keys,
+            self.addresses.directory(client),
+            self.keys.stored,
+            secrets.evictions,
+            self._offers,
+            self.traffic.spending(),
+        )
+
+    def hear_report(self, report: Report, address: str | None = None) -> None:
+        self.traffic.hear(report, address)
+        self.usage.add(report.usage)
+
+    def brief_gateways(self) -> None:
+        self._offers = self.placer.offers()
+        for brief in self.briefings:
+            brief()
+
+    def brief_if_offers_changed(self) -> None:
+        if self.placer.offers() != self._offers:
+            self.brief_gateways()
+
+    async def keep(self) -> None:
+        async def place() -> None:
+            await self.placer.place()
+            self.brief_if_offers_changed()
+
+        async def sample() -> None:
+            self.ask_own_gateway()
+            self.traffic.sample()
+
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self.ledger.keep())
+            tasks.create_task(self.updates.keep_current())
+            tasks.create_task(_every(_PLACING_SECONDS, place))
+            tasks.create_task(_every(limits.HEARTBEAT_SECONDS, sample))
+            tasks.create_task(_every(limits.HEARTBEAT_SECONDS, self.usage.flush))
+
+
+async def _every(seconds: float, work: Callable[[], Awaitable[None]]) -> NoReturn:
+    while True:
+        await work()
+        await asyncio.sleep(seconds)

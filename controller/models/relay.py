@@ -1,0 +1,120 @@
+"""Models' files, passed a piece at a time from a machine that holds them to one that asks. Both dial out to us."""
+
+import asyncio
+import secrets
+from collections.abc import Iterable
+
+from common import limits
+from common.errors import Problem, RequestError
+from common.machines import Discard, Hold, Outcome, Survey, Task, Upload
+from common.manifests import PIECE_BYTES, Source
+from controller.machines import Machine, Machines
+from controller.models.catalog import Catalog
+
+NOT_LISTED = Problem(404, "model_not_listed", "No listed model has that file. Add the model with `muster models add`.")
+
+_MOST_PIECES = 64  # in our memory at once
+
+
+class Relay:
+    def __init__(self, catalog: Catalog, machines: Machines) -> None:
+        self.own_models: set[tuple[str, str | None]] = set()  # path and revision, from the controller's command line
+        self.also_listed: dict[str, Source] = {}  # by digest: those, and new weights for workers that name their own
+        self._catalog = catalog
+        self._machines = machines
+        self._holders: dict[str, Machine] = {}
+        self._pieces: dict[str, asyncio.Future[bytes]] = {}
+        self._room = asyncio.Semaphore(_MOST_PIECES)
+
+    async def survey(self, path: str, revision: str | None) -> Source:
+        """As the controller's machine sees it, or failing that any other."""
+        _, outcome = await self._first_able(Survey(path, revision))
+        if outcome.source is None:
+            raise RequestError.invalid("model_path", outcome.error or "", "invalid_model")
+        return outcome.source
+
+    async def look_up(self, path: str, revision: str | None) -> Source:
+        """For a worker that names its own model."""
+        for source in (*self._catalog.sources.values(), *self.also_listed.values()):
+            if (source.path, source.revision) == (path, revision):
+                return source
+        if (path, revision) not in self.own_models:
+            raise RequestError(NOT_LISTED)
+        source = await self.survey(path, revision)
+        return self.also_listed.setdefault(source.digest, source)
+
+    async def find_holder(self, digest: str, asker: str, *, may_download: bool = False) -> Machine:
+        source, known = self._source(digest), self._holders.get(digest)
+        if known and known.link and known.name != asker:
+            return known
+        holder, _ = await self._first_able(Hold(source), asker)
+        for machine in self._machines if may_download and not holder else ():  # in turn, so that one downloads it
+            if machine.name != asker and not (await machine.ask(Hold(source, may_download=True))).error:
+                holder = machine
+                break
+        if holder is None:
+            raise RequestError(Problem(404, "no_holder", f"No other machine has {source.path} as it was listed."))
+        self._holders[digest] = holder
+        return holder
+
+    async def piece(self, digest: str, file: int, offset: int, asker: str) -> bytes:
+        files = self._source(digest).files
+        if not 0 <= file < len(files) or not 0 <= offset < files[file].size:
+            raise RequestError(NOT_LISTED)
+        holder, transfer = await self.find_holder(digest, asker), secrets.token_hex(16)
+        async with self._room:
+            piece = self._pieces[transfer] = asyncio.Future[bytes]()
+            try:
+                async with asyncio.timeout(limits.STALL_SECONDS):
+                    error = (await holder.ask(Upload(transfer, digest, file, offset))).error
+            except TimeoutError:
+                error = "It has stalled."
+            finally:
+                del self._pieces[transfer]
+        if piece.done() and len(piece.result()) == min(PIECE_BYTES, files[file].size - offset):
+            return piece.result()
+        self._holders.pop(digest, None)
+        raise RequestError(
+            Problem(502, "holder_failed", f"{holder.name} did not send its piece. {error or ''}".strip())
+        )
+
+    def awaited(self, transfer: str) -> asyncio.Future[bytes]:
+        if (piece := self._pieces.get(transfer)) is None or piece.done():
+            raise RequestError(Problem(404, "transfer_not_found", "No one waits for this piece any more."))
+        return piece
+
+    def discard(self, digests: Iterable[str]) -> None:
+        """Frees the machines' disks of those that no listed model needs."""
+        for digest in set(digests) - self._catalog.sources.keys() - {""}:
+            self.also_listed.pop(digest, None)
+            self._holders.pop(digest, None)
+            for machine in self._machines:
+                machine.tell(Discard(digest))
+
+    def _source(self, digest: str) -> Source:
+        if source := self._catalog.sources.get(digest) or self.also_listed.get(digest):
+            return source
+        raise RequestError(NOT_LISTED)
+
+    async def _first_able(self, task: Task, but: str = "") -> tuple[Machine | None, Outcome]:
+        """Controllers' machines are asked first, then the others together. Without one, it has the telling refusal."""
+
+        async def ask(machine: Machine) -> tuple[Machine, Outcome]:
+            return machine, await machine.ask(task)
+
+        refusals: list[Outcome] = []
+        for are_libraries in (True, False):
+            asked = [m for m in self._machines if m.name != but and m.status.is_library == are_libraries]
+            asking = [asyncio.create_task(ask(machine)) for machine in asked]
+            try:
+                for answer in asyncio.as_completed(asking):
+                    machine, outcome = await answer
+                    if not outcome.error:
+                        return machine, outcome
+                    refusals.append(outcome)
+            finally:
+                for each in asking:
+                    each.cancel()
+            if fault := next((outcome for outcome in refusals if not outcome.is_absent), None):
+                return None, fault
+        return None, refusals[0] if refusals else Outcome(0, "No machine is linked that could read it. Try again.")

@@ -1,0 +1,1 @@
+"""What a controller answers, over HTTP and on its links."""

@@ -1,0 +1,38 @@
+"""Admin routes: the listed models, and their weights."""
+
+from fastapi import APIRouter, Request, Response
+
+from common.admin import NewModel, WeightUpdate
+from common.errors import RequestError
+from common.serving.body import parse_body
+from common.web import error_body, error_response, json_response
+from controller.core import Controller
+
+
+def model_routes(controller: Controller) -> APIRouter:
+    router, describe = APIRouter(), controller.placer.describe
+
+    @router.get("/models")
+    async def list_models() -> Response:
+        return json_response({"models": list(map(describe, controller.catalog.listings.values()))})
+
+    @router.post("/models")
+    async def add_model(http: Request) -> Response:
+        asked, _ = await parse_body(http, NewModel, lambda body: body, lax=True)
+        return json_response(describe(await controller.editor.add(asked)))
+
+    @router.delete("/models/{name:path}")
+    async def remove_model(name: str) -> Response:
+        return json_response({"name": (await controller.editor.remove(name)).name, "state": "removed"})
+
+    @router.post("/update_weights")
+    async def update_weights(http: Request) -> Response:
+        try:
+            asked, _ = await parse_body(http, WeightUpdate, lambda body: body)
+            result = await controller.updates.update(asked)
+        except RequestError as error:
+            refusal = {"success": False, "message": error.problem.message, "workers": []}
+            return error_response(error.problem, refusal | error_body(error.problem))
+        return json_response(result, 200 if result.success else 400)
+
+    return router

@@ -1,0 +1,64 @@
+"""What one key has spent in the last minute, against its limits."""
+
+import math
+import time
+from collections import deque
+
+from common.errors import Problem
+from common.keys import Key
+from common.reports import Spending
+
+_WINDOW_SECONDS = 60
+
+
+class _Window:
+    """A sum over the last minute, kept by the second."""
+
+    def __init__(self) -> None:
+        self._seconds: deque[list[float]] = deque()  # when each began, and its amount
+        self._total = 0
+
+    def add(self, amount: int) -> None:
+        now = time.monotonic()
+        if not self._seconds or now - self._seconds[-1][0] >= 1:
+            self._seconds.append([now, 0])
+        self._seconds[-1][1] += amount
+        self._total += amount
+
+    def total(self) -> int:
+        cutoff = time.monotonic() - _WINDOW_SECONDS
+        while self._seconds and self._seconds[0][0] <= cutoff:
+            self._total -= int(self._seconds.popleft()[1])
+        return max(self._total, 0)  # a refund may outlast its charge
+
+    def seconds_until_below(self, limit: int) -> int:
+        left: float = self._total
+        for began, amount in self._seconds:
+            if (left := left - amount) < limit:
+                return max(1, math.ceil(began + _WINDOW_SECONDS - time.monotonic()))
+        return _WINDOW_SECONDS
+
+
+class Allowance:
+    def __init__(self) -> None:
+        self.running = 0
+        self.requests = _Window()
+        self.tokens = _Window()
+
+    def spending(self) -> Spending:
+        return Spending(self.running, self.requests.total(), self.tokens.total())
+
+    def refusal(self, key: Key, elsewhere: Spending) -> Problem | None:
+        """Of one more request. `elsewhere` is what other gateways last reported."""
+        if key.concurrency and self.running + elsewhere.running >= key.concurrency:
+            message = f"This key may have {key.concurrency} requests open at once. Wait for one to end."
+            return Problem(429, "rate_limit_exceeded", message, retry_after=1)
+        for limit, window, others, unit in (
+            (key.requests_per_minute, self.requests, elsewhere.requests, "requests"),
+            (key.tokens_per_minute, self.tokens, elsewhere.tokens, "tokens"),
+        ):
+            if limit and window.total() + others >= limit:
+                seconds = window.seconds_until_below(limit - others)
+                message = f"This key has used its {limit:,} {unit} a minute. Try again in {seconds} s."
+                return Problem(429, "rate_limit_exceeded", message, retry_after=seconds)
+        return None

@@ -1,0 +1,71 @@
+"""A controller, from what its state folder and Redis hold."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from common.addresses import is_loopback
+from common.errors import SetupError
+from common.join_token import JoinToken
+from common.keys import digest_of
+from common.secrets import JOIN_TOKEN
+from controller.addresses import AddressBook
+from controller.core import Controller
+from controller.keys import stored_keys
+from controller.store.ledger import Ledger
+from controller.store.redis_store import RedisStore
+from controller.store.sqlite_store import FILE_NAME, SqliteStore
+from gateway.settings import GatewaySettings
+from muster.credentials import Credentials, controller_credentials, secret_store, stored_secrets
+from muster.flags import ClusterFlags, ControllerFlags
+from muster.front import advertised_url, gateway_settings
+from muster.sharing import Sharing
+from muster.welcome import Endpoint
+
+logger = logging.getLogger(__name__)
+
+
+class State(NamedTuple):
+    controller: Controller
+    settings: GatewaySettings  # of its own gateway
+    credentials: Credentials
+    sharing: Sharing | None
+
+
+@contextlib.asynccontextmanager
+async def open_state(cluster: ClusterFlags, flags: ControllerFlags, endpoint: Endpoint) -> AsyncIterator[State]:
+    folder, addresses = secret_store(cluster), AddressBook(advertised_url(flags, endpoint))
+
+    def keep_token(token: str) -> None:
+        """Where this machine's workers and commands look for it."""
+        try:
+            if cluster.join_token:
+                JoinToken(cluster.join_token, str(folder.folder)).take(token)
+            else:
+                folder.replace(JOIN_TOKEN, token)
+        except SetupError as error:
+            logger.warning("%s", error)
+
+    async with contextlib.AsyncExitStack() as stack:
+        local = await stack.enter_async_context(contextlib.aclosing(SqliteStore(folder.prepare() / FILE_NAME)))
+        redis = sharing = None
+        if flags.redis_url:
+            redis = await stack.enter_async_context(contextlib.aclosing(RedisStore(flags.redis_url, cluster.ca_certs)))
+            sharing, addresses.own = Sharing(redis, folder), addresses.public
+        await (ledger := Ledger(local, redis)).open()
+        keys = stored_keys(ledger)
+        needs_key = not is_loopback(endpoint.host) and not keys
+        if sharing:
+            await sharing.settle_secrets(stored_secrets(cluster, flags, needs_key=needs_key))
+        given = controller_credentials(cluster, flags, needs_key=needs_key)
+        settings = gateway_settings(flags, given.join_token, given.admin_key, given.api_keys)
+        controller = Controller(settings, addresses, ledger, keep_token)
+        revoked = {key.digest for key in keys if key.state != "active"}
+        shown = {secret for secret in given.from_state_folder if digest_of(secret) not in revoked}
+        shown |= {settings.join_token} if given.join_token in shown else set()
+        credentials = dataclasses.replace(
+            given, join_token=settings.join_token, from_state_folder=frozenset(shown), has_stored_keys=bool(keys)
+        )
+        yield State(controller, settings, credentials, sharing)

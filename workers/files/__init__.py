@@ -1,0 +1,1 @@
+"""Models' files on this machine: describing them, finding them, and getting them."""

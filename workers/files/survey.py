@@ -1,0 +1,83 @@
+"""Describing a checkpoint by its files' checksums. All of this blocks."""
+
+import fnmatch
+import hashlib
+import os
+import re
+from functools import lru_cache
+from pathlib import Path
+
+from common.errors import SetupError
+from common.manifests import File, Source
+from workers.files.shapes import architecture_of, context_length_of, token_bytes_of
+from workers.sources import ListedCheckpoint, cached_folder, hub_checksum, open_checkpoint
+
+# Nothing else in a folder is ever sent: no optimiser state, no pickle, no hidden file.
+_BESIDE_WEIGHTS = re.compile(r"[^./\\][^/\\]*\.(json|jinja|txt|model|tiktoken|py)|[0-9]+_\w+/\w+\.(json|safetensors)")
+_INDEX = "model.safetensors.index.json"
+
+
+def survey(path: str, revision: str | None) -> Source:
+    """Weights on the hub are not downloaded for this, if it states their checksums."""
+    checkpoint = open_checkpoint(path, revision)
+    config, weights = checkpoint.config, _weight_names(checkpoint)
+    stated = {name: hub_checksum(path, name, revision) for name in weights if checkpoint.is_on_hub}
+    architecture = architecture_of(config, () if any(stated.values()) else map(checkpoint.file, weights))
+    files = []
+    for name in sorted({*weights, *filter(_BESIDE_WEIGHTS.fullmatch, checkpoint.files)}):
+        try:
+            files.append(File(name, *(stated.get(name) or measure(checkpoint.file(name)))))
+        except OSError as error:
+            raise SetupError(f"Cannot read {name} of {path}: {error.strerror}. Check it and its permissions.") from None
+    return Source(
+        path=path,
+        revision=revision,
+        files=tuple(files),
+        architecture=architecture,
+        context_length=context_length_of(config),
+        token_bytes=token_bytes_of(config),
+    )
+
+
+def local_folders(path: str, revision: str | None) -> list[Path]:
+    """Where this machine may already have it."""
+    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
+    return [folder] if os.path.isdir(folder) else list(filter(None, [cached_folder(path, revision)]))  # noqa: PTH112
+
+
+def architecture_in(folder: Path) -> dict[str, str]:
+    checkpoint = open_checkpoint(str(folder))
+    return architecture_of(checkpoint.config, map(checkpoint.file, _weight_names(checkpoint)))
+
+
+def is_whole(path: Path, file: File) -> bool:
+    try:
+        return path.stat().st_size == file.size and measure(path) == (file.size, file.sha256)
+    except OSError:
+        return False
+
+
+def measure(path: Path) -> tuple[int, str]:
+    """Its size and checksum."""
+    status = path.stat()
+    return status.st_size, _checksum(path, (status.st_ino, status.st_size, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=4096)
+def _checksum(path: Path, _unchanged_while: object) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _weight_names(checkpoint: ListedCheckpoint) -> list[str]:
+    if "model.safetensors" in checkpoint:
+        return ["model.safetensors"]
+    shards = checkpoint.options(_INDEX).get("weight_map")
+    names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
+    if names and all(name in checkpoint and re.fullmatch(r"\w[^/\\]*\.safetensors", name) for name in names):
+        return names
+    # Many of mlx-lm's checkpoints have the index of the model that they were made from.
+    if "quantization" in checkpoint.config and (loose := fnmatch.filter(checkpoint.files, "model*.safetensors")):
+        return sorted(loose)
+    checkpoint.weight_files()  # which says what is missing
+    raise SetupError(f"{checkpoint.name} keeps its shards in folders, which is not supported. Put them at its top.")

@@ -1,0 +1,160 @@
+"""This machine's link to the controllers: it reports what runs here, and does as they ask."""
+
+import asyncio
+import logging
+from collections.abc import Coroutine
+from typing import Any
+
+from common.contacts import Contacts, Dialling
+from common.dialer import Dialer
+from common.errors import SetupError
+from common.link import Link
+from common.machines import (
+    Discard,
+    Hold,
+    Load,
+    MachineStatus,
+    Order,
+    Outcome,
+    Prepare,
+    Revert,
+    Survey,
+    Swap,
+    Task,
+    Unload,
+    Upload,
+)
+from common.manifests import Source
+from common.messages import MACHINE_PATH, Directory, Drain, LinkMessage
+from workers.files.courier import Courier
+from workers.files.shelf import Shelf
+from workers.files.survey import local_folders, survey
+from workers.files.threads import in_background
+from workers.host.devices import Devices
+from workers.host.runs import Runs
+from workers.identity import Identity
+from workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+
+class _AbsentError(SetupError):
+    """Another machine may have it."""
+
+
+class Agent:
+    def __init__(self, settings: WorkerSettings, max_memory: int | None = None, *, is_library: bool = False) -> None:
+        self.devices = Devices(settings, max_memory)
+        self.changed, self.draining = asyncio.Event(), asyncio.Event()
+        self._settings = settings
+        self._is_library = is_library
+        self._identity, self._shelf = Identity(settings), Shelf(settings.state_dir)
+        self._contacts = Contacts(settings.controllers)
+        self._links: dict[str, Link] = {}
+        self._ages: dict[str, float] = {}  # when each linked controller started
+        self.courier = Courier(self._identity, self._shelf, lambda: [*self._links] or settings.controllers)
+        self.runs = Runs(settings.name, self.devices, self.courier, self._announce)
+
+    async def serve(self) -> None:
+        """Until it is cancelled. An order outlasts the link that it came by."""
+        is_free = bool(self.devices.offered)  # any other leaves it to its worker to report trouble
+        caller = self._identity.caller(lambda: self._contacts.is_member or not is_free)
+
+        def dialer(url: str) -> Dialer:
+            return Dialer(caller, url, MACHINE_PATH, peer="controller" if is_free else None)
+
+        async with asyncio.TaskGroup() as self._tasks:
+            self._dialling = Dialling(self._spawn, self._contacts.controllers, dialer, self._serve_link)
+            self._dialling.update()
+
+    def drain(self) -> None:
+        self.draining.set()
+        for supervisor in self.runs.supervisors.values():
+            supervisor.drain()
+        self._announce()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        return self._tasks.create_task(work)
+
+    def _status(self) -> MachineStatus:
+        return MachineStatus(
+            name=self._settings.name,
+            devices=self.devices.offered,
+            runs=tuple(supervisor.status() for supervisor in self.runs.supervisors.values()),
+            is_draining=self.draining.is_set(),
+            is_library=self._is_library,
+            obeys=min(self._ages.values(), default=0),
+        )
+
+    def _announce(self) -> None:
+        self.changed.set()
+        for link in self._links.values():
+            link.send(self._status())
+
+    async def _serve_link(self, url: str, link: Link) -> None:
+        def on_message(message: LinkMessage) -> None:
+            if isinstance(message, Order):
+                self._spawn(self._answer(url, link, message))
+            elif isinstance(message, Drain):
+                self.drain()
+            elif isinstance(message, Directory) and self._contacts.hear(url, message):
+                self._identity.token.take(message.join_token)
+                self._ages[url] = message.started_at
+                self._announce()
+                self._dialling.update(self._contacts.duplicates)
+
+        self._links[url] = link
+        try:
+            await link.run(on_message, self._status)
+        finally:
+            del self._links[url]
+            self._ages.pop(url, None)
+            self._contacts.lose(url)
+
+    async def _answer(self, url: str, link: Link, order: Order) -> None:
+        try:
+            outcome = Outcome(order.number, source=await self._carry_out(url, order.task))
+        except SetupError as error:
+            outcome = Outcome(order.number, str(error), isinstance(error, _AbsentError))
+        except Exception as error:  # one order's fault must not end the models that run here
+            logger.exception("An order failed.")
+            outcome = Outcome(order.number, f"{self._settings.name} failed with {type(error).__name__}; see its log.")
+        if not isinstance(order.task, Upload):
+            link.send(self._status())
+        link.send(outcome)
+
+    async def _carry_out(self, url: str, task: Task) -> Source | None:
+        match task:
+            case Survey(path, revision):
+                return await in_background(lambda: _survey(path, revision))
+            case Hold(source, may_download):
+                if not await self._shelf.find(source):
+                    if not may_download:
+                        raise _AbsentError(f"{self._settings.name} does not have it.")
+                    await self._shelf.get_from_hub(source)
+            case Upload():
+                await self.courier.upload(url, task)
+            case Discard(digest):
+                await in_background(lambda: self._shelf.discard(digest))
+            case Load():
+                if self.draining.is_set():
+                    raise SetupError(f"{self._settings.name} is draining.")
+                supervisor = self.runs.place(task)
+                supervisor.known_controllers = tuple(self._contacts.known())
+                self._spawn(self.runs.keep(supervisor))
+            case Unload(worker):
+                self.runs.find(worker).drain()
+            case Prepare(worker, source):
+                await self.runs.prepare(worker, source)
+            case Swap(worker, source, version):
+                await self.runs.swap(worker, source, version)
+            case Revert(worker):
+                await self.runs.revert(worker)
+        return None
+
+
+def _survey(path: str, revision: str | None) -> Source:
+    try:
+        return survey(path, revision)
+    except SetupError as error:
+        raise (error if local_folders(path, revision) else _AbsentError(str(error))) from None

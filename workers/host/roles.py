@@ -1,0 +1,92 @@
+"""The three things that a machine may be to a cluster."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from common.errors import SetupError
+from common.sizes import readable_size
+from workers.files.survey import architecture_in, local_folders
+from workers.files.threads import in_background
+from workers.host.agent import Agent
+from workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
+
+
+async def serve_model(
+    settings: WorkerSettings, draining: asyncio.Event, max_memory: int | None = None, *, asks_cluster: bool = True
+) -> None:
+    """One model, of its own choosing. Returns once it has been drained, by a controller or by setting `draining`.
+
+    Raises `SetupError` if the model never serves.
+    """
+    agent = Agent(settings, max_memory)
+    has_own_weights = bool(settings.model_path) and not settings.upstream
+
+    async def link() -> None:
+        # Only once the worker has found the controller to be Muster's, and been let in.
+        await _until(agent, lambda: bool(supervisor.known_controllers))
+        if has_own_weights and settings.nnodes == 1:
+            await agent.serve()
+
+    async with agent.courier.opened(), asyncio.TaskGroup() as tasks:
+        if has_own_weights and asks_cluster:
+            settings = await _with_clusters_copy(agent, settings)
+        supervisor = agent.runs.name_own(settings)
+        beside = [tasks.create_task(link()), tasks.create_task(_drain_when(draining, agent))]
+        await agent.runs.keep(supervisor)
+        for task in beside:
+            task.cancel()
+
+
+async def serve_machine(settings: WorkerSettings, draining: asyncio.Event, max_memory: int | None) -> None:
+    """Whichever models a controller places on it, until it has been drained."""
+    agent = Agent(settings, max_memory)
+    await in_background(agent.devices.offer)
+    offered = "; ".join(f"{device.name}, {readable_size(device.memory)}" for device in agent.devices.offered)
+    logger.info("Machine %s is free for the models of `muster models add`: %s.", settings.name, offered)
+    async with agent.courier.opened(), asyncio.TaskGroup() as tasks:
+        beside = [tasks.create_task(agent.serve()), tasks.create_task(_drain_when(draining, agent))]
+        await _until(agent, lambda: agent.draining.is_set() and not agent.runs.supervisors)
+        await asyncio.sleep(0.05)  # for the controllers to be told
+        for task in beside:
+            task.cancel()
+    logger.info("Machine %s has left.", settings.name)
+
+
+async def serve_library(settings: WorkerSettings) -> None:
+    """No model: beside a controller, it reads the admin's folders and the hub for the others."""
+    agent = Agent(settings, is_library=True)
+    async with agent.courier.opened():
+        await agent.serve()
+
+
+async def _with_clusters_copy(agent: Agent, settings: WorkerSettings) -> WorkerSettings:
+    """If this machine lacks the model, and the cluster lists it."""
+
+    def is_here() -> bool:
+        folders = local_folders(settings.model_path, settings.revision)
+        try:
+            return any(map(architecture_in, folders))
+        except SetupError:
+            return False
+
+    if await in_background(is_here) or not (
+        source := await agent.courier.look_up(settings.model_path, settings.revision)
+    ):
+        return settings
+    return replace(settings, model_path=str(await agent.courier.obtain(source)), revision=None)
+
+
+async def _until(agent: Agent, condition: Callable[[], bool]) -> None:
+    while not condition():
+        await agent.changed.wait()
+        agent.changed.clear()
+
+
+async def _drain_when(draining: asyncio.Event, agent: Agent) -> None:
+    await draining.wait()
+    agent.drain()

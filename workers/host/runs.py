@@ -1,0 +1,110 @@
+"""The models that run on this machine, each under its supervisor."""
+
+import asyncio
+import contextlib
+import hashlib
+import logging
+import re
+from collections.abc import Callable
+from functools import partial
+
+from msgspec.structs import replace
+
+from common.errors import SetupError
+from common.machines import Load
+from common.manifests import Source, difference
+from workers.files.courier import Courier
+from workers.files.survey import architecture_in, local_folders
+from workers.files.threads import in_background
+from workers.host.devices import Devices
+from workers.settings import WorkerSettings
+from workers.supervisor import Edition, Supervisor
+
+logger = logging.getLogger(__name__)
+
+
+class Runs:
+    def __init__(self, name: str, devices: Devices, courier: Courier, on_change: Callable[[], None]) -> None:
+        self.supervisors: dict[str, Supervisor] = {}  # by worker
+        self._name = name
+        self._devices = devices
+        self._courier = courier
+        self._on_change = on_change
+        self._architectures: dict[str, dict[str, str]] = {}
+
+    def name_own(self, settings: WorkerSettings) -> Supervisor:
+        """The model of --model-path."""
+        supervisor = self.supervisors[settings.name] = Supervisor(
+            Edition(settings), self._courier.obtain, self._on_change
+        )
+        return supervisor
+
+    def place(self, order: Load) -> Supervisor:
+        name = self._worker_name(order)
+        if name in self.supervisors or not 0 <= order.device < len(self._devices.offered):
+            raise SetupError(f"{self._name} cannot take {order.model} on its device {order.device} now.")
+        edition = Edition(self._devices.settings_for(order, name), order.source)
+        self.supervisors[name] = Supervisor(edition, self._courier.obtain, self._on_change, order.device, order.memory)
+        return self.supervisors[name]
+
+    async def keep(self, supervisor: Supervisor) -> None:
+        name = supervisor.edition.settings.name
+        noting = asyncio.create_task(self._note_architecture(supervisor))
+        try:
+            await supervisor.run()
+        finally:
+            noting.cancel()
+            del self.supervisors[name]
+            self._architectures.pop(name, None)
+            self._on_change()
+
+    def find(self, worker: str) -> Supervisor:
+        if worker not in self.supervisors:
+            raise SetupError(f"{self._name} no longer runs the worker {worker}.")
+        return self.supervisors[worker]
+
+    async def prepare(self, worker: str, source: Source) -> None:
+        folder = await self.find(worker).fetch(source)
+        if how := difference(self._architectures.get(worker, {}), await in_background(lambda: architecture_in(folder))):
+            raise SetupError(f"{source.path} is another architecture: {how}.")
+
+    async def swap(self, worker: str, source: Source, version: str) -> None:
+        supervisor = self.find(worker)
+        settings, current = supervisor.edition
+        if (current and current.digest, settings.weights_version) != (source.digest, version):
+            await self.prepare(worker, source)
+            await self._swap(supervisor, Edition(replace(settings, weights_version=version), source), source)
+
+    async def revert(self, worker: str) -> None:
+        supervisor = self.find(worker)
+        if source := supervisor.edition.source:
+            await self._swap(supervisor, supervisor.previous, source)
+
+    async def _swap(self, supervisor: Supervisor, edition: Edition, alike: Source) -> None:
+        unreserved = None
+        if supervisor.device is not None:
+            held = sum(each.memory for each in self.supervisors.values() if each.device == supervisor.device)
+            unreserved = self._devices.offered[supervisor.device].memory - held
+        beside = await in_background(
+            lambda: self._devices.has_room_beside(edition.settings, alike, supervisor.memory, unreserved)
+        )
+        how = "beside the old" if beside else "in place of the old, as two copies do not fit; requests wait meanwhile"
+        logger.info("Worker %s loads other weights %s.", edition.settings.name, how)
+        await supervisor.swap(edition, beside=beside)
+
+    async def _note_architecture(self, supervisor: Supervisor) -> None:
+        """As soon as it serves: a trainer may write its next checkpoint over this one."""
+        await supervisor.has_served.wait()
+        settings, source = supervisor.edition
+        with contextlib.suppress(SetupError):  # a backend of the user's own may read anything
+            folders = [await supervisor.fetch(source)] if source else []
+            for folder in folders or await in_background(lambda: local_folders(settings.model_path, settings.revision)):
+                self._architectures[settings.name] = await in_background(partial(architecture_in, folder))
+
+    def _worker_name(self, order: Load) -> str:
+        """It goes into headers and paths, and no two models may share it."""
+        model = order.model
+        if not re.fullmatch(r"[A-Za-z0-9._-]{1,40}", model):
+            stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rstrip("/").rpartition("/")[2])[:35]
+            model = f"{stem}-{hashlib.sha256(model.encode()).hexdigest()[:4]}"
+        return f"{self._name}.{model}" + (f".{order.device}" if len(self._devices.offered) > 1 else "")
