@@ -74,8 +74,8 @@ class EngineWorker(BaseModelWorker):
     def load_runner(self, context_length: int) -> Runner[Any]:
         """Called on the engine's thread. It also sets `_precision`."""
 
-    def load_drafter(self) -> Drafter | None:
-        """Called on the engine's thread, after `load_runner`."""
+    def load_drafter(self, runner: Any) -> Drafter | None:
+        """Called on the engine's thread, with what `load_runner` returned."""
         return ContextDrafter() if self.settings.speculation else None
 
     def load_tokenizer(self) -> "ModelTokenizer":

@@ -96,7 +96,9 @@ def save_random_model(folder, family="llama", dtype="float32", shard_size="1GB",
     return folder
 
 
-def cpu_runner(folder, cache_tokens=4096, threads=2, **options):
+def cpu_runner(folder, cache_tokens=4096, threads=2, **precision):
+    from workers.backends.cpu.kernels.team import Team
+    from workers.backends.cpu.precision import Precision
     from workers.backends.cpu.runner import CpuRunner
     from workers.models.config import read_decoder_config
     from workers.models.sharding import shard_of
@@ -104,7 +106,9 @@ def cpu_runner(folder, cache_tokens=4096, threads=2, **options):
 
     checkpoint = open_checkpoint(str(folder))
     config, weights = read_decoder_config(checkpoint.config), Weights(checkpoint.weight_files())
-    runner = CpuRunner(shard_of(config), weights, cache_tokens=cache_tokens, threads=threads, **options)
+    runner = CpuRunner(
+        shard_of(config), weights, cache_tokens=cache_tokens, team=Team(threads), precision=Precision(**precision)
+    )
     runner.compile()
     return runner
 

@@ -10,6 +10,7 @@ from common.errors import SetupError, first_line
 from workers.backends.encoder.recipe import is_encoder
 from workers.backends.mlx.worker import check_model as check_mlx_model
 from workers.backends.mlx.worker import is_apple_silicon
+from workers.backends.options import refuse_unhonoured
 from workers.base import BaseModelWorker
 from workers.gpus import has_nvidia_gpu, obstacle_to_our_kernels
 from workers.models.checkpoint import Checkpoint
@@ -42,6 +43,7 @@ def create_worker(settings: WorkerSettings) -> BaseModelWorker:
         if backend == "auto":
             backend, reason = choose_backend(checkpoint, settings)
     logger.info("Starting %s on the %s backend, %s.", settings.subject, backend, reason)
+    refuse_unhonoured(backend, settings)
     if checkpoint is None or backend in _ATTACHED:
         return _worker_class(backend)(settings)
     return _worker_class(_own_kind(backend, checkpoint, settings))(settings, checkpoint)
@@ -79,6 +81,7 @@ def follower_class(settings: WorkerSettings) -> str:
     """For a node other than 0, which runs no worker of its own."""
     checkpoint = open_model(settings)
     backend = choose_backend(checkpoint, settings)[0] if settings.backend == "auto" else settings.backend
+    refuse_unhonoured(backend, settings)
     return _WORKERS[_own_kind(backend, checkpoint, settings)]
 
 

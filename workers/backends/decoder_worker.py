@@ -73,9 +73,14 @@ class DecoderWorker(EngineWorker):
         from workers.models.sharding import shard_of
         from workers.models.weights import Weights
 
-        own = _fingerprint([cls.backend, settings.dtype, checkpoint.config])
+        own = _fingerprint(
+            [cls.backend, settings.dtype, settings.quantization, settings.kv_cache_dtype, checkpoint.config]
+        )
         if group.least(own) != -group.least(-own):
-            raise SetupError("The nodes differ in their model, backend or --dtype. Start each with the same.")
+            raise SetupError(
+                "The nodes differ in their model, backend, --dtype, --quantization or --kv-cache-dtype. "
+                "Start each with the same."
+            )
         terms = [
             secrets.randbits(62),
             context_length,

@@ -11,7 +11,7 @@
    and the token id, so a draw depends on neither the batch nor the worker.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,45 +20,57 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from common.generation import Sampling
 from workers.engine.runner import Sampled
 from workers.engine.sequence import Logprobs, Sequence
 
 Floats = NDArray[np.float32]
 Ids = NDArray[np.intp]
+Draw = Callable[[Floats, int, Sampling, int], int]
 
 GREEDY_BELOW = 1e-5
 NOT_FINITE = "The model computed values that are not finite; its weights may be damaged."
-_GOLDEN = 0x9E3779B97F4A7C15
+GOLDEN = 0x9E3779B97F4A7C15
+MIXERS = (0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
 _MASK = 2**64 - 1
 
 # A long `logit_bias` takes milliseconds to turn into arrays, which every neighbour would wait for at each step.
 _biases: WeakKeyDictionary[Sequence, tuple[Ids, Floats]] = WeakKeyDictionary()
 
 
-def sample(logits: Floats, sequence: Sequence) -> Sampled:
+def draw_plainly(scores: Floats, first: int, options: Sampling, key: int) -> int:
+    """Steps 4 to 6, given the first token in rank and the position's `hash_key`."""
+    is_cut = options.top_k and 0 < options.top_k < len(scores)
+    ids = _highest(scores, options.top_k or 0) if is_cut else np.arange(len(scores))
+    scores, highest = scores[ids] if is_cut else scores, scores[first]
+    # The floor keeps weights from becoming subnormal, which is slow; no draw could pick such a token.
+    weights = np.exp(np.maximum((scores - highest) / np.float32(options.temperature), -64))
+    if options.top_p is not None and options.top_p < 1:
+        kept = _nucleus(scores, weights, options.top_p)
+        ids, weights = ids[kept], weights[kept]
+    if options.min_p:
+        ids, weights = ids[weights >= options.min_p], weights[weights >= options.min_p]
+    return int(ids[(weights / -np.log(uniforms(key, ids))).argmax()])
+
+
+def sample(logits: Floats, sequence: Sequence, draw: Draw = draw_plainly) -> Sampled:
     """The token that follows `sequence`."""
     options = sequence.sampling
     scores = _adjusted(logits, sequence)
     token_id = int(scores.argmax())  # the first NaN, if there is one
     if not np.isfinite(scores[token_id]):
         return Sampled(fault=NOT_FINITE)
-    if (temperature := options.temperature or 0) >= GREEDY_BELOW:
-        # The floor keeps weights from becoming subnormal, which is slow; no draw could pick such a token.
-        weights = np.exp(np.maximum((scores - scores[token_id]) / np.float32(temperature), -64))
-        ids = _top_tokens(scores, weights, options.top_k or 0, 1.0 if options.top_p is None else options.top_p)
-        if options.min_p:
-            ids = ids[weights[ids] >= options.min_p]
-        noise = uniforms(options.seed, sequence.choice, len(sequence.token_ids), ids)
-        token_id = int(ids[(weights[ids] / -np.log(noise)).argmax()])
+    if (options.temperature or 0) >= GREEDY_BELOW:
+        token_id = draw(scores, token_id, options, hash_key(options.seed, sequence.choice, len(sequence.token_ids)))
     return Sampled(token_id, None if options.logprobs is None else _logprobs(logits, token_id, options.logprobs))
 
 
-def sample_guessed(rows: Floats, sequence: Sequence, guesses: list[int]) -> Sampled:
+def sample_guessed(rows: Floats, sequence: Sequence, guesses: list[int], draw: Draw) -> Sampled:
     """`rows` holds the logits after the sequence, then those after each guess."""
-    drawn = sample(rows[0], sequence)
+    drawn = sample(rows[0], sequence, draw)
     if guesses[:1] != [drawn.token_id]:
         return drawn
-    return replace(drawn, draw_next=partial(sample_guessed, rows[1:], sequence, guesses[1:]))
+    return replace(drawn, draw_next=partial(sample_guessed, rows[1:], sequence, guesses[1:], draw))
 
 
 def score_prompt(rows: Iterable[Floats], sequence: Sequence, positions: range) -> list[Logprobs]:
@@ -67,16 +79,16 @@ def score_prompt(rows: Iterable[Floats], sequence: Sequence, positions: range) -
     return [_logprobs(logits, ids[at + 1], alternatives) for at, logits in zip(positions, rows, strict=True)]
 
 
-def uniforms(seed: int, choice: int, position: int, ids: Ids) -> Floats:
+def uniforms(key: int, ids: Ids) -> Floats:
     """A number strictly between 0 and 1 for each token id, from SplitMix64 steps."""
-    bits = _mix((ids.astype(np.uint64) + 1) * _GOLDEN + hash_key(seed, choice, position)) >> 41
+    bits = _mix((ids.astype(np.uint64) + 1) * GOLDEN + key) >> 41
     return np.asarray((bits.astype(np.float32) + 0.5) / 2**23)
 
 
 def hash_key(seed: int, choice: int, position: int) -> int:
     key = 0
     for part in (seed, choice, position):
-        key = _mix(key + (part + 1) * _GOLDEN & _MASK)
+        key = _mix(key + (part + 1) * GOLDEN & _MASK)
     return key
 
 
@@ -88,8 +100,8 @@ def biases_of(sequence: Sequence) -> tuple[Ids, Floats]:
 
 
 def _mix(state: Any) -> Any:
-    state = (state ^ state >> 30) * 0xBF58476D1CE4E5B9 & _MASK
-    state = (state ^ state >> 27) * 0x94D049BB133111EB & _MASK
+    state = (state ^ state >> 30) * MIXERS[0] & _MASK
+    state = (state ^ state >> 27) * MIXERS[1] & _MASK
     return state ^ state >> 31
 
 
@@ -110,20 +122,14 @@ def _adjusted(logits: Floats, sequence: Sequence) -> Floats:
     return scores
 
 
-def _top_tokens(scores: Floats, weights: Floats, top_k: int, top_p: float) -> Ids:
+def _nucleus(scores: Floats, weights: Floats, top_p: float) -> Ids:
     """Only the likely tokens are ever sorted: sorting the vocabulary would cost as much as the model's step."""
-    if 0 < top_k < len(scores):
-        ids = _highest(scores, top_k)
-        wanted = top_p * weights[ids].sum(dtype=np.float64)
-    elif top_p < 1:
-        wanted = top_p * weights.sum(dtype=np.float64)
-        for floor in (1e-2, 1e-3, 1e-4, 1e-6, 0):
-            ids = np.flatnonzero(weights >= floor)
-            if weights[ids].sum(dtype=np.float64) >= wanted:
-                break
-        ids = _ranked(scores, ids)
-    else:
-        return np.arange(len(scores))
+    wanted = top_p * weights.sum(dtype=np.float64)
+    for floor in (1e-2, 1e-3, 1e-4, 1e-6, 0):
+        ids = np.flatnonzero(weights >= floor)
+        if weights[ids].sum(dtype=np.float64) >= wanted:
+            break
+    ids = _ranked(scores, ids)
     return ids[: np.searchsorted(weights[ids].cumsum(dtype=np.float64), wanted) + 1]
 
 

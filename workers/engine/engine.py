@@ -27,7 +27,7 @@ class Engine:
         self._listeners: dict[Sequence, asyncio.Queue[Advance]] = {}
 
     async def start(
-        self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[], Drafter | None] = lambda: None
+        self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[Any], Drafter | None] = lambda _: None
     ) -> int:
         """Loads both, and returns how many tokens the runner's cache holds."""
         threading.Thread(target=self._run, args=[load_runner, load_drafter], name="engine", daemon=True).start()
@@ -70,11 +70,11 @@ class Engine:
             if (listener := self._listeners.get(advance.sequence)) is not None:
                 listener.put_nowait(advance)
 
-    def _run(self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[], Drafter | None]) -> None:
+    def _run(self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[Any], Drafter | None]) -> None:
         outcome: asyncio.Future[Any] = self._capacity
         try:
             runner = load_runner()
-            stepper = Stepper(runner, self._max_prefill_tokens, load_drafter())
+            stepper = Stepper(runner, self._max_prefill_tokens, load_drafter(runner))
             self._loop.call_soon_threadsafe(outcome.set_result, runner.cache.capacity)
             outcome = self._failure
             self._serve(stepper)

@@ -22,8 +22,11 @@ class Shard:
     def matrix_parameters(self) -> int:
         config = self.config
         attention = 2 * (len(self.heads) + len(self.kv_heads)) * config.head_size
-        tables = len(self.vocabulary) * (1 if config.tied_head else 2)
-        return config.hidden_size * (config.layers * (attention + 3 * len(self.mlp)) + tables)
+        return config.hidden_size * config.layers * (attention + 3 * len(self.mlp)) + self.table_parameters
+
+    @property
+    def table_parameters(self) -> int:
+        return self.config.hidden_size * len(self.vocabulary) * (1 if self.config.tied_head else 2)
 
 
 def shard_of(config: DecoderConfig, rank: int = 0, ranks: int = 1) -> Shard:

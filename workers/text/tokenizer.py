@@ -40,6 +40,10 @@ class ModelTokenizer:
         self.infill = Infill.of(vocabulary := tokenizer.get_vocab())
         self.fingerprint = hashlib.sha256(json.dumps(sorted(vocabulary.items())).encode()).hexdigest()[:16]
 
+    def shares_text_tokens(self, other: "ModelTokenizer") -> bool:
+        """Models of one family may still differ in the control tokens that were added later."""
+        return bool(self._backend.get_vocab(False) == other._backend.get_vocab(False))
+
     def constraints(self, vocab_size: int, end_tokens: Collection[int]) -> Constraints:
         return Constraints(self.token_bytes, vocab_size, end_tokens)
 

@@ -4,17 +4,18 @@ from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import torch
 
 from common.generation import Sampling
 from workers.backends.cpu.device import CpuDevice, Step
-from workers.backends.cpu.kernels.attention import BLOCK_TOKENS, rotations
+from workers.backends.cpu.kernels.attention import BAND_ROWS, BLOCK_TOKENS
 from workers.backends.cpu.kernels.jit import compilation_lock
+from workers.backends.cpu.kernels.rotary import rotations
+from workers.backends.cpu.kernels.sampling import draw
 from workers.backends.cpu.kernels.simd import Floats
 from workers.backends.cpu.kernels.team import Team
-from workers.backends.cpu.kernels.tiles import ATTENTION_ROWS
+from workers.backends.cpu.precision import Precision
 from workers.backends.plan import Plan, plan_of
-from workers.backends.sampling import sample_guessed, score_prompt
+from workers.backends.sampling import draw_plainly, sample_guessed, score_prompt
 from workers.engine.paged_cache import PagedCache
 from workers.engine.runner import Batch, Chunk, Sampled
 from workers.engine.sequence import Sequence
@@ -34,17 +35,17 @@ class CpuRunner:
         weights: Weights,
         *,
         cache_tokens: int,
-        threads: int,
-        dtype: torch.dtype | None = None,
+        team: Team,
+        precision: Precision,
         group: Group | None = None,
         on_layer_loaded: Callable[[], object] = lambda: None,
     ) -> None:
-        self._team = Team(threads)
+        self.team = team
         blocks = -(-cache_tokens // BLOCK_TOKENS)
         self.cache = PagedCache(blocks, BLOCK_TOKENS)
         self._shard = shard
         self._group = group or Group()
-        device = CpuDevice(shard, dtype, blocks, self._team.board, self._group)
+        device = CpuDevice(shard, precision, blocks, team.board, self._group)
         self._decoder = Decoder(shard, weights, device, on_layer_loaded)
 
     def compile(self) -> None:
@@ -52,8 +53,9 @@ class CpuRunner:
         sequence = Sequence(token_ids=[0], prompt_length=1, max_length=2, sampling=Sampling(seed=0))
         self.cache.admit(sequence, 1)
         with compilation_lock(), self._group.alone():  # a rank that waited for the lock would hold up its holder
-            self._team.start()
+            self.team.start()
             self.compute(plan_of([Chunk(sequence, 0, 1, samples=True)], self.cache))
+            _draw(np.zeros(1, np.float32), 0, Sampling(seed=0, temperature=1), 0)
         self.cache.release(sequence)
 
     def submit(self, batch: Batch) -> tuple[Batch, Floats]:
@@ -66,19 +68,26 @@ class CpuRunner:
         for chunk in batch:
             scores = score_prompt(logits[: len(chunk.scored)], chunk.sequence, chunk.scored)
             rows, logits = logits[len(scores) :], logits[len(scores) + chunk.samples + len(chunk.guesses) :]
-            result = sample_guessed(rows, chunk.sequence, chunk.guesses) if chunk.samples else Sampled()
+            result = sample_guessed(rows, chunk.sequence, chunk.guesses, _draw) if chunk.samples else Sampled()
             results.append(replace(result, prompt_logprobs=scores) if scores else result)
         return results
 
     def compute(self, plan: Plan) -> Floats:
         group, rotary = len(self._shard.heads) // len(self._shard.kv_heads), self._shard.config.rotary
         ends = (group * np.cumsum(plan.lengths)).tolist()
-        tiles = [
-            (row, min(ATTENTION_ROWS, end - row), table)
+        bands = [
+            (row, min(BAND_ROWS, end - row), table)
             for start, end, table in zip([0, *ends], ends, plan.table_starts.tolist(), strict=False)
-            for row in range(start, end, ATTENTION_ROWS)
+            for row in range(start, end, BAND_ROWS)
         ]
         rotation = rotations(plan.positions, rotary.frequencies, rotary.scale)
         return self._decoder.logits(
-            Step(plan.token_ids, plan.positions, plan.slots, rotation, np.array(tiles), plan.tables, plan.sampled)
+            Step(plan.token_ids, plan.positions, plan.slots, rotation, np.array(bands), plan.tables, plan.sampled)
         )
+
+
+def _draw(scores: Floats, first: int, options: Sampling, key: int) -> int:
+    if options.top_k and 0 < options.top_k < len(scores):  # which leaves few enough tokens for numpy
+        return draw_plainly(scores, first, options, key)
+    top_p = 1.0 if options.top_p is None else options.top_p
+    return draw(scores, first, float(options.temperature or 1), float(top_p), float(options.min_p or 0), np.uint64(key))

@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import mlx.core as mx
+from mlx import nn
 from mlx.utils import tree_flatten
 from mlx_lm.utils import load_model, maybe_set_recommended_wired_limit
 
@@ -12,11 +13,13 @@ from workers import machine
 from workers.backends.library.runner import LibraryRunner, measure_state
 from workers.backends.memory import size_cache, spare_bytes
 from workers.backends.mlx.model import MlxModel, MlxState
+from workers.backends.options import quantized_bits
 from workers.models.checkpoint import Checkpoint
 from workers.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
+_GROUP = 32
 _POOL_BYTES = 256 << 20  # of freed buffers; unbounded, MLX keeps one for every size that a cache has had
 
 
@@ -30,6 +33,8 @@ def load_runner(
     maybe_set_recommended_wired_limit()
     logger.info("Loading %s.", settings.model_path)
     module = read_model(checkpoint, settings.dtype, trust_remote_code=settings.trust_remote_code)
+    if bits := quantized_bits(settings):
+        quantize(module, bits, checkpoint.name)
     arrays = [array for _, array in tree_flatten(module.parameters())]
     weight_bytes = sum(array.nbytes for array in arrays)
     spare_bytes(settings.model_path, free, weight_bytes)
@@ -54,6 +59,19 @@ def read_model(checkpoint: Checkpoint, dtype: str = "auto", *, trust_remote_code
     if dtype != "auto":
         module.set_dtype(getattr(mx, dtype))
     return module
+
+
+def quantize(module: Any, bits: int, name: str) -> None:
+    """Matrices whose rows are not whole groups stay as they are."""
+
+    def fits(_: str, part: Any) -> bool:
+        return hasattr(part, "to_quantized") and part.weight.shape[-1] % _GROUP == 0
+
+    if any(hasattr(part, "bits") for part in module.modules()):
+        raise SetupError(f"{name} is quantised already. Leave out --quantization, or give the original model.")
+    if not any(fits(path, part) for path, part in module.named_modules()):
+        raise SetupError(f"MLX quantises rows in groups of {_GROUP}, and {name} has none. Leave out --quantization.")
+    nn.quantize(module, _GROUP, bits, class_predicate=fits)
 
 
 def _precision(module: Any, arrays: list[mx.array]) -> str:

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from workers.backends.cpu.kernels.jit import intrinsic
 
 LANES = 16
+ROUNDER = 1.5 * 2**23  # adding it rounds to a whole number, and leaves that in the low bits
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
 
@@ -64,8 +65,15 @@ def emit_math(builder: Any, name: str, *operands: Any) -> Any:
     return builder.call(function, operands)
 
 
-def _emit_larger(builder: Any, left: Any, right: Any) -> Any:
+def emit_larger(builder: Any, left: Any, right: Any) -> Any:
     return builder.select(builder.fcmp_ordered(">", left, right), left, right)
+
+
+def emit_across_lanes(builder: Any, emit: Callable[[Any, Any, Any], Any], value: Any) -> Any:
+    for distance in (8, 4, 2, 1):
+        partners = INTS([lane ^ distance for lane in range(LANES)])
+        value = emit(builder, value, builder.shuffle_vector(value, value, partners))
+    return builder.extract_element(value, INT(0))
 
 
 @intrinsic
@@ -98,16 +106,9 @@ def _lanewise(emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
 
 
 def _across_lanes(emit: Callable[[Any, Any, Any], Any]) -> Callable[..., Any]:
-    def emit_tree(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        value = args[0]
-        for distance in (8, 4, 2, 1):
-            partners = INTS([lane ^ distance for lane in range(LANES)])
-            value = emit(builder, value, builder.shuffle_vector(value, value, partners))
-        return builder.extract_element(value, INT(0))
-
     @intrinsic
     def reduce(_: Any, value: Any) -> Any:
-        return types.float32(vector), emit_tree
+        return types.float32(vector), lambda _, builder, __, args: emit_across_lanes(builder, emit, args[0])
 
     return reduce
 
@@ -123,9 +124,9 @@ _define_operator(operator.add, ir.IRBuilder.fadd)
 _define_operator(operator.sub, ir.IRBuilder.fsub)
 _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
-maximum = _lanewise(_emit_larger)
+maximum = _lanewise(emit_larger)
 lane_sum = _across_lanes(ir.IRBuilder.fadd)
-lane_max = _across_lanes(_emit_larger)
+lane_max = _across_lanes(emit_larger)
 
 
 @intrinsic
@@ -137,8 +138,7 @@ def exp(_: Any, value: Any) -> Any:
             return FLOATS([number] * LANES)
 
         x = builder.select(builder.fcmp_ordered(">", args[0], constant(88)), constant(88), args[0])
-        # Adding 1.5 * 2**23 rounds to a whole number, and leaves it in the low bits.
-        rounder = constant(12582912.0)
+        rounder = constant(ROUNDER)
         shifted = emit_math(builder, "fmuladd", x, constant(1.4426950408889634), rounder)
         n = builder.fsub(shifted, rounder)
         r = emit_math(builder, "fmuladd", n, constant(-0.693359375), x)  # ln 2, in two parts

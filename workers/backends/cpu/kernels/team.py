@@ -24,7 +24,7 @@ Board = Ints
 
 # The board's cells. Those that different threads write lie in different cache lines.
 _EPOCH, _TASK, _ARGUMENTS, _ALARM = 0, 1, 2, 3  # the epoch is odd while a job is open
-_HELPING, _NEXT_ITEM, _SLEEPERS = 16, 32, 48
+_HELPING, _NEXT_ITEM, _SLEEPERS, _CELLS = 16, 32, 48, 64
 
 _YIELDS_BEFORE_SLEEP = 1000  # bridges the gap between two kernels, but not between two requests
 _SPINS_BEFORE_YIELD = 50_000
@@ -41,11 +41,13 @@ class Team:
     """The thread that calls the kernels, and `threads - 1` helpers, which end with this object."""
 
     def __init__(self, threads: int) -> None:
-        self.board: Board = np.zeros(64, np.int64)
+        self.board: Board = np.zeros(2 * _CELLS, np.int64)
         self._helpers = threads - 1
 
     def start(self) -> None:
         """Until then, the calling thread works alone."""
+        if self.board[_ALARM]:
+            return
         bell, self.board[_ALARM] = os.pipe()
         weakref.finalize(self, os.close, int(self.board[_ALARM])).atexit = False
         _help(self.board, -1)  # returns at once, compiled
@@ -88,6 +90,12 @@ def _do_task(_: Any, task: Any, arguments: Any) -> Any:
 def claim(board: Board) -> int:
     """The next item of the job: 0, 1, 2 and so on, each given to one thread."""
     return _add(board, _NEXT_ITEM, 1)  # type: ignore[no-any-return]
+
+
+@kernel
+def alone_unless(board: Board, is_worth_sharing: bool) -> Board:
+    """The board, or else its second half, which no helper watches."""
+    return board[0 if is_worth_sharing else _CELLS :]
 
 
 def _lead(board: Board, task: int, arguments: int) -> None:

@@ -1,0 +1,66 @@
+"""The tile for floats, of which unquantised products and both of attention's are made.
+
+Each output is summed over the depth in order, in an accumulator of its own, so it does not depend on the tile's shape.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from workers.backends.cpu.kernels.float16 import emit_from_float16
+from workers.backends.cpu.kernels.jit import intrinsic
+from workers.backends.cpu.kernels.processor import ATTENTION_ROWS, FLOAT_LANES, FLOAT_SUMS, PANEL_ROWS
+from workers.backends.cpu.kernels.simd import FLOAT, INT, LANES, emit_splat
+from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair
+
+
+def _emit_widened(strip: Matrix, k: Any, column: int, gap: Any) -> list[Any]:
+    """A vector from each half of the strip's row `k`, in float32."""
+    builder = strip.builder
+    if strip.dtype == types.uint32:
+        return emit_bfloat16_pair(builder, strip.read(k, column, ir.VectorType(INT, FLOAT_LANES)))
+    places = INDEX(column), builder.add(INDEX(column), gap)
+    if strip.dtype == types.uint16:
+        halves = ir.VectorType(ir.IntType(16), FLOAT_LANES)
+        return [emit_from_float16(builder, strip.read(k, place, halves)) for place in places]
+    return [strip.read(k, place, ir.VectorType(FLOAT, FLOAT_LANES)) for place in places]
+
+
+def _tile(*, most_rows: int, resume: bool) -> Callable[..., Any]:
+    """`tile(out, x, strip, ahead, rows, depth)` sets `out[:rows] = x[:rows, :depth] @ strip[:depth]`.
+
+    With `resume`, the sums go on from what `out` holds. Memory at `ahead` is fetched meanwhile, for a later call.
+    `strip` and `ahead` have a fourth item: how far the second 16 columns lie from the first.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        out, x, strip, ahead = (Matrix.unpack(context, builder, signature.args[i], args[i]) for i in range(4))
+        gap, gap_ahead = builder.extract_value(args[2], 3), builder.extract_value(args[3], 3)
+        for rows, columns in each_pass(builder, args[4], most_rows, FLOAT_LANES, FLOAT_SUMS):
+            sums = Sums(out, rows, columns + [column + LANES for column in columns], FLOAT_LANES, resume=resume)
+            with cgutils.for_range(builder, args[5]) as loop:
+                if columns[0] == 0:
+                    ahead.prefetch(loop.index)
+                    if strip.dtype != types.uint32:
+                        ahead.prefetch(loop.index, gap_ahead)
+                weights = [_emit_widened(strip, loop.index, column, gap) for column in columns]
+                for row in range(rows):
+                    factor = emit_splat(builder, x.read(row, loop.index, FLOAT), FLOAT_LANES)
+                    for column, (low, high) in zip(columns, weights, strict=True):
+                        sums.add_product(row, column, factor, low)
+                        sums.add_product(row, column + LANES, factor, high)
+            sums.write()
+
+    @intrinsic
+    def tile(_: Any, out: Any, x: Any, strip: Any, ahead: Any, rows: Any, depth: Any) -> Any:
+        return types.void(out, x, strip, ahead, types.int64, types.int64), emit
+
+    return tile
+
+
+panel_tile = _tile(most_rows=PANEL_ROWS, resume=False)
+score_tile = _tile(most_rows=ATTENTION_ROWS, resume=False)
+value_tile = _tile(most_rows=ATTENTION_ROWS, resume=True)

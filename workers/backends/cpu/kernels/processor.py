@@ -1,0 +1,31 @@
+"""What the vector unit that kernels are compiled for can do, and the tiles that suit it."""
+
+from llvmlite.binding import get_process_triple
+from numba import config
+from numba.core.codegen import get_host_cpu_features
+
+_FEATURES = {name[1:] for name in (config.CPU_FEATURES or get_host_cpu_features()).split(",") if name.startswith("+")}
+_IS_X86 = get_process_triple().startswith("x86")
+
+CONVERTS_FLOAT16 = "f16c" in _FEATURES or not _IS_X86  # generic virtual machines do not
+
+# The floats in a register, and the registers that a tile may fill with sums.
+if "avx512f" in _FEATURES:
+    FLOAT_LANES, FLOAT_SUMS = 16, 24
+elif _IS_X86:
+    FLOAT_LANES, FLOAT_SUMS = 8 if "avx" in _FEATURES else 4, 12
+else:
+    FLOAT_LANES, FLOAT_SUMS = 4, 24
+PANEL_ROWS = 8 if FLOAT_LANES == 16 else 6
+ATTENTION_ROWS = 12 if FLOAT_LANES == 16 else 6
+
+# The instruction that sums products of bytes, with the same two figures for it.
+if "avx512vnni" in _FEATURES:
+    BYTE_DOT, BYTE_LANES, BYTE_SUMS = "vnni", 16, 12
+elif "avx2" in _FEATURES:
+    BYTE_DOT, BYTE_LANES, BYTE_SUMS = "vnni" if "avxvnni" in _FEATURES else "avx2", 8, 8
+elif not _IS_X86 and ("dotprod" in _FEATURES or "apple" in get_process_triple()):  # macOS lists no features
+    BYTE_DOT, BYTE_LANES, BYTE_SUMS = "sdot", 4, 16
+else:
+    BYTE_DOT, BYTE_LANES, BYTE_SUMS = "plain", 4, 8
+BYTE_ROWS = 6 if BYTE_LANES == 16 else 4
