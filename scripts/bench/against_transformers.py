@@ -32,7 +32,7 @@ def main() -> None:
     figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for seed in range(args.rounds):
         for name, server in servers.items():
-            with serving(*server) as url:
+            with serving(*server) as (url, _):
                 load = [args.peer / "bin/python", args.load, url, args.model, "--only", args.only, "--seed", str(seed)]
                 for line in subprocess.check_output(load, text=True).splitlines():
                     print(name, line, flush=True)

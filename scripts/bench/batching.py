@@ -23,7 +23,7 @@ def main() -> None:
     args = parser.parse_args()
 
     speeds: dict[str, list[float]] = {"single": [], "batch": []}
-    with serving([MUSTER, "up", args.model, "--backend", args.backend], "/ready") as url:
+    with serving([MUSTER, "up", args.model, "--backend", args.backend], "/ready") as (url, _):
         load = [args.environment / "bin/python", Path(__file__).with_name("load.py"), url, args.model]
         for seed in range(args.rounds):
             output = subprocess.check_output([*load, "--only", ",".join(speeds), "--seed", str(seed)], text=True)

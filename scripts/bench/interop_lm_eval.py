@@ -98,7 +98,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_tasks(folder := Path(scratch))
         theirs, their_answers = evaluate(program, folder, "hf", f"pretrained={checkpoint.folder},dtype=float32")
-        with serving([MUSTER, "up", MODEL], "/ready") as url:
+        with serving([MUSTER, "up", MODEL], "/ready") as (url, _):
             arguments = f"model={MODEL},tokenizer={checkpoint.folder},base_url={url}/v1/completions"
             ours, our_answers = evaluate(program, folder, "local-completions", arguments)
     for name, score in theirs.items():

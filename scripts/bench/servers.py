@@ -11,7 +11,9 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
+
+import psutil
 
 MUSTER = Path(sys.executable).with_name("muster")
 START_SECONDS = 600
@@ -42,8 +44,13 @@ def wait_until(condition: Callable[[], object], what: str) -> None:
         time.sleep(0.1)
 
 
+class Server(NamedTuple):
+    url: str
+    pid: int
+
+
 @contextmanager
-def serving(command: list[str | Path], ready_path: str) -> Iterator[str]:
+def serving(command: list[str | Path], ready_path: str) -> Iterator[Server]:
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     with tempfile.TemporaryDirectory() as state, tempfile.TemporaryFile("w+") as log:
@@ -55,8 +62,8 @@ def serving(command: list[str | Path], ready_path: str) -> Iterator[str]:
                 if server.poll() is not None or time.monotonic() > deadline:
                     log.seek(0)
                     sys.exit(f"{command[0]} did not start:\n{log.read()}")
-                time.sleep(0.5)
-            yield url
+                time.sleep(0.1)
+            yield Server(url, server.pid)
         finally:
             server.terminate()
             server.wait()
@@ -66,3 +73,10 @@ def answers(url: str) -> bool:
     with suppress(OSError), urllib.request.urlopen(url, timeout=5):
         return True
     return False
+
+
+def peak_memory(pid: int) -> int:
+    """In bytes: the sum of the peaks of a process and of those that it started. Linux only."""
+    family = [pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))]
+    statuses = (Path(f"/proc/{member}/status").read_text() for member in family)
+    return sum(1024 * int(status.partition("VmHWM:")[2].split()[0]) for status in statuses)

@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from common.status import Activity
+from workers.engine.outbox import Outbox
 from workers.engine.runner import Runner
 from workers.engine.scheduler import Advance, Scheduler
 from workers.engine.sequence import Sequence
@@ -82,10 +84,17 @@ class Engine:
             self._loop.call_soon_threadsafe(outcome.set_exception, error)
 
     def _serve(self, stepper: Stepper) -> NoReturn:
+        outbox = Outbox()
         while True:
             self.activity = stepper.activity
             if stepper.is_idle or not self._inbox.empty():
                 change, sequence = self._inbox.get()
                 change(stepper.scheduler, sequence)
-            elif advances := stepper.step():
+                advances = []
+            else:
+                started = time.perf_counter()
+                advances = outbox.after_step(stepper.step(), time.perf_counter() - started)
+            if not stepper.scheduler.is_only_decoding:  # the next step may be long, or long in coming
+                advances += outbox.take()
+            if advances:
                 self._loop.call_soon_threadsafe(self._deliver, advances)

@@ -46,6 +46,10 @@ class Scheduler:
     def is_decoding(self) -> bool:
         return any(sequence.uncomputed == 1 for sequence in self.running)
 
+    @property
+    def is_only_decoding(self) -> bool:
+        return bool(self.running) and not self.waiting and all(each.uncomputed == 1 for each in self.running)
+
     def add(self, sequence: Sequence) -> None:
         insort(self.waiting, sequence, key=_by_arrival)
 

@@ -105,7 +105,7 @@ class CpuDevice:
         shard, size = self._shard, self._config.head_size
         widths = self._config.hidden_size, len(shard.mlp), 2 * (len(shard.heads) + len(shard.kv_heads)) * size
         if (floats := tokens * 2 * sum(width + 2 * MOST_PADDING for width in widths)) > len(self._spare):
-            self._spare = untouched_memory(4 * floats, huge_pages=True).view(np.float32)
+            self._spare = untouched_memory(4 * floats).view(np.float32)
 
     def _summed(self, hidden: Floats) -> Floats:
         if self._group.size > 1:
@@ -118,4 +118,4 @@ class CpuDevice:
     def _cache_pages(self, rows: int, columns: int) -> Pages:
         shape = (self._blocks, len(self._shard.kv_heads), rows, columns)
         dtype = np.dtype(np.uint16 if self._precision.has_half_cache else np.float32)
-        return untouched_memory(dtype.itemsize * int(np.prod(shape)), huge_pages=False).view(dtype).reshape(shape)
+        return untouched_memory(dtype.itemsize * int(np.prod(shape))).view(dtype).reshape(shape)

@@ -35,8 +35,11 @@ def round_up(size: int, multiple: int) -> int:
     return -(-size // multiple) * multiple
 
 
-def untouched_memory(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
-    """Zeroed, aligned bytes that take up memory only as they are written."""
+def untouched_memory(size: int) -> NDArray[np.uint8]:
+    """Zeroed, aligned bytes that take up memory only as they are written.
+
+    They come in huge pages, which a step streams through faster than small ones.
+    """
     try:
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:  # `ulimit -v`, or a kernel that does not overcommit
@@ -44,7 +47,7 @@ def untouched_memory(size: int, *, huge_pages: bool) -> NDArray[np.uint8]:
             f"Cannot reserve memory ({error.strerror}). Lower --max-total-tokens, or choose a smaller model."
         ) from None
     with contextlib.suppress(AttributeError, OSError):  # advice that only Linux takes
-        region.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+        region.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(region, np.uint8)
 
 
@@ -53,7 +56,7 @@ def padded_vector(vector: torch.Tensor) -> Floats:
 
 
 class Packer:
-    """Packs matrices back to back in huge pages, which a step streams through faster than small ones."""
+    """Packs matrices back to back, in the order in which a step reads them."""
 
     def __init__(self, dtype: torch.dtype | None) -> None:
         self._dtype = dtype  # None keeps each matrix's own
@@ -80,7 +83,7 @@ class Packer:
 
     def _allocate(self, size: int) -> NDArray[np.uint8]:
         if size > len(self._slab):
-            self._slab = untouched_memory(max(size, _SLAB_BYTES), huge_pages=True)
+            self._slab = untouched_memory(max(size, _SLAB_BYTES))
         memory, self._slab = self._slab[:size], self._slab[size:]
         return memory
 

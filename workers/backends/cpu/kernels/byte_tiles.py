@@ -31,7 +31,7 @@ from workers.backends.cpu.kernels.simd import (
     emit_store,
     vector,
 )
-from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair
+from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair, rolled_loop
 
 GROUP = 32
 SCALE_BYTES = 4 * LANES
@@ -145,11 +145,11 @@ def byte_tile(_: Any, out: Any, x: Any, strip: Any, ahead: Any, rows: Any, group
         out, x, strip, ahead = (Matrix.unpack(context, builder, signature.args[i], args[i]) for i in range(4))
         for rows, columns in each_pass(builder, args[4], BYTE_ROWS, BYTE_LANES, BYTE_SUMS):
             sums = Sums(out, rows, columns + [column + LANES for column in columns], BYTE_LANES)
-            with cgutils.for_range(builder, args[5]) as loop:
+            with rolled_loop(builder, args[5]) as group:
                 if columns[0] == 0:
-                    with cgutils.for_range_slice(builder, INDEX(0), ahead.stride, INDEX(64)) as (line, _):
-                        ahead.prefetch(loop.index, line)
-                _emit_group(sums, x, strip, loop.index, rows, columns)
+                    with rolled_loop(builder, ahead.stride, 64) as line:
+                        ahead.prefetch(group, line)
+                _emit_group(sums, x, strip, group, rows, columns)
             sums.write()
 
     return types.void(out, x, strip, ahead, types.int64, types.int64), emit

@@ -8,13 +8,12 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
 from workers.backends.cpu.kernels.float16 import emit_from_float16
 from workers.backends.cpu.kernels.jit import intrinsic
 from workers.backends.cpu.kernels.processor import ATTENTION_ROWS, FLOAT_LANES, FLOAT_SUMS, PANEL_ROWS
 from workers.backends.cpu.kernels.simd import FLOAT, INT, LANES, emit_splat
-from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair
+from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair, rolled_loop
 
 
 def _emit_widened(strip: Matrix, k: Any, column: int, gap: Any) -> list[Any]:
@@ -41,14 +40,14 @@ def _tile(*, most_rows: int, resume: bool) -> Callable[..., Any]:
         gap, gap_ahead = builder.extract_value(args[2], 3), builder.extract_value(args[3], 3)
         for rows, columns in each_pass(builder, args[4], most_rows, FLOAT_LANES, FLOAT_SUMS):
             sums = Sums(out, rows, columns + [column + LANES for column in columns], FLOAT_LANES, resume=resume)
-            with cgutils.for_range(builder, args[5]) as loop:
+            with rolled_loop(builder, args[5]) as k:
                 if columns[0] == 0:
-                    ahead.prefetch(loop.index)
+                    ahead.prefetch(k)
                     if strip.dtype != types.uint32:
-                        ahead.prefetch(loop.index, gap_ahead)
-                weights = [_emit_widened(strip, loop.index, column, gap) for column in columns]
+                        ahead.prefetch(k, gap_ahead)
+                weights = [_emit_widened(strip, k, column, gap) for column in columns]
                 for row in range(rows):
-                    factor = emit_splat(builder, x.read(row, loop.index, FLOAT), FLOAT_LANES)
+                    factor = emit_splat(builder, x.read(row, k, FLOAT), FLOAT_LANES)
                     for column, (low, high) in zip(columns, weights, strict=True):
                         sums.add_product(row, column, factor, low)
                         sums.add_product(row, column + LANES, factor, high)

@@ -1,6 +1,7 @@
 """What the register tiles share. A tile is a few rows of activations times a strip of a matrix, 32 outputs wide."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -40,11 +41,11 @@ class Matrix(NamedTuple):
     def read(self, row: Any, column: Any, kind: Any) -> Any:
         return emit_load(self.builder, self.at(row, column), INDEX(0), kind)
 
-    def prefetch(self, row: Any, column: Any = 0) -> None:
+    def prefetch(self, row: Any, column: Any = 0, *, is_kept: bool = True) -> None:
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
         prefetch = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         address = self.builder.bitcast(self.at(row, column), cgutils.voidptr_t)
-        self.builder.call(prefetch, [address, INT(0), INT(2), INT(1)])  # for reading, into the level 2 cache
+        self.builder.call(prefetch, [address, INT(0), INT(2 if is_kept else 0), INT(1)])
 
 
 class Sums:
@@ -82,6 +83,18 @@ def each_pass(builder: Any, rows: Any, most_rows: int, lanes: int, sums: int) ->
             yield count, list(range(first, first + width, lanes))
         builder.branch(done)
     builder.position_at_end(done)
+
+
+@contextmanager
+def rolled_loop(builder: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+    """Yields the index. A tile has no register to spare, so LLVM is told not to unroll it."""
+    with cgutils.for_range_slice(builder, INDEX(0), stop, INDEX(step)) as (index, _):
+        yield index
+        last_block = builder.block
+    module = builder.module
+    options = ir.MDValue(module, [module.add_metadata(["llvm.loop.unroll.disable"])], str(len(module.metadata)))
+    options.operands = (options, *options.operands)  # a loop's options begin with themselves
+    last_block.terminator.set_metadata("llvm.loop", options)
 
 
 def emit_bfloat16_pair(builder: Any, pairs: Any) -> list[Any]:
