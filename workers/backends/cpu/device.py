@@ -8,12 +8,14 @@ import torch
 
 from workers.backends.cpu.kernels.attention import BLOCK_TOKENS, Pages
 from workers.backends.cpu.kernels.blocks import add_attention, add_mlp
+from workers.backends.cpu.kernels.embedding import look_up
 from workers.backends.cpu.kernels.linear import WRITE, Norm, project_normed
 from workers.backends.cpu.kernels.scratch import MOST_PADDING
 from workers.backends.cpu.kernels.simd import Floats, Ints
 from workers.backends.cpu.kernels.team import Board
 from workers.backends.cpu.kernels.tiling import PANEL
-from workers.backends.cpu.packing import Packer, gated, padded_vector, round_up, unpack_rows, untouched_memory
+from workers.backends.cpu.memory import untouched_memory
+from workers.backends.cpu.packing.packer import Packer, gated, padded_vector
 from workers.backends.cpu.precision import Precision
 from workers.models.decoder import AttentionWeights, Linear, MlpWeights
 from workers.models.sharding import Shard
@@ -43,14 +45,11 @@ class CpuDevice:
 
     def embedding(self, table: torch.Tensor) -> Callable[[Step], Floats]:
         self._embedding = packed = self._packer.pack(Linear(table), bits=self._precision.table_bits)
-        size, own = self._config.hidden_size, self._shard.vocabulary
+        own = self._shard.vocabulary
 
         def embed(step: Step) -> Floats:
             self._make_room(len(step.token_ids))
-            hidden = np.zeros((len(step.token_ids), round_up(size, PANEL)), np.float32)
-            is_own = (step.token_ids >= own.start) & (step.token_ids < own.stop)
-            hidden[is_own, :size] = unpack_rows(packed, step.token_ids[is_own] - own.start)[:, :size]
-            return self._summed(hidden)
+            return self._summed(look_up(packed, step.token_ids, own.start, len(own)))
 
         return embed
 
@@ -64,7 +63,7 @@ class CpuDevice:
             self._packer.pack(weights.output, bits=self._precision.bits),
         )
         keys = self._cache_pages(config.head_size, BLOCK_TOKENS)
-        values = self._cache_pages(BLOCK_TOKENS, round_up(config.head_size, PANEL))
+        values = self._cache_pages(BLOCK_TOKENS, config.head_size + -config.head_size % PANEL)
         window = config.windows[layer] or config.context_length
         heads, is_first = len(self._shard.heads), self._shard.is_first
 
@@ -91,7 +90,7 @@ class CpuDevice:
         packed = self._embedding if table is None else self._packer.pack(Linear(table), bits=self._precision.table_bits)
 
         def logits(hidden: Floats, step: Step) -> Floats:
-            padded = np.empty((len(step.sampled), len(packed[0]) * PANEL), np.float32)
+            padded = np.empty((len(step.sampled), (len(packed.starts) - 1) * PANEL), np.float32)
             project_normed(self._board, padded, hidden[step.sampled], scale, packed, WRITE, self._spare)
             if self._group.size == 1:
                 return padded[:, : self._config.vocab_size]

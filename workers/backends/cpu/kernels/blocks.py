@@ -1,8 +1,9 @@
 """The decoder's coarse operations, each one call, so that Python runs twice a layer."""
 
 from workers.backends.cpu.kernels.attention import BLOCK_TOKENS, Pages, attend
+from workers.backends.cpu.kernels.formats import PackedLinear
 from workers.backends.cpu.kernels.jit import kernel
-from workers.backends.cpu.kernels.linear import ADD, GATE, WRITE, Norm, PackedLinear, project, project_normed
+from workers.backends.cpu.kernels.linear import ADD, GATE, WRITE, Norm, project, project_normed
 from workers.backends.cpu.kernels.rotary import rotate_and_store
 from workers.backends.cpu.kernels.scratch import carve
 from workers.backends.cpu.kernels.simd import LANES, Floats, Ints
@@ -28,7 +29,7 @@ def add_attention(
     positions, slots, rotation, bands, tables = places
     _, kv_heads, size, _ = keys.shape
 
-    qkv, spare = carve(spare, len(hidden), len(opening[0]) * PANEL)
+    qkv, spare = carve(spare, len(hidden), (len(opening.starts) - 1) * PANEL)
     project_normed(board, qkv, hidden, norm, opening, WRITE, spare)
     storers = alone_unless(board, len(hidden) > BLOCK_TOKENS)
     rotate_and_store(storers, qkv, heads, head_norms, norm[2], rotation, slots, keys, values)
@@ -41,7 +42,7 @@ def add_attention(
 def add_mlp(
     board: Board, hidden: Floats, norm: Norm, gated: PackedLinear, down: PackedLinear, keeps_hidden: bool, spare: Floats
 ) -> None:
-    size = len(gated[0]) * LANES
+    size = (len(gated.starts) - 1) * LANES
     inner, spare = carve(spare, len(hidden), size)
     project_normed(board, inner, hidden, norm, gated, GATE, spare)
     project(board, hidden, inner, size, down, ADD if keeps_hidden else WRITE, spare)

@@ -35,7 +35,6 @@ from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, 
 
 GROUP = 32
 SCALE_BYTES = 4 * LANES
-# The type of a packed array only tells the formats apart.
 BITS = {types.int8: 8, types.uint8: 4}
 
 # A group of activations, in words: the bytes, their scale, and what undoes the weights' offset.
@@ -109,8 +108,8 @@ def _emit_weights(strip: Matrix, group: Any, quad: int, column: int, *, is_signe
     return {column: low, column + LANES: high}
 
 
-def _emit_group(sums: Sums, x: Matrix, strip: Matrix, group: Any, rows: int, columns: list[int]) -> None:
-    builder = x.builder
+def _emit_group(sums: Sums, x: Matrix, strip: Matrix, group: Any) -> None:
+    builder, rows, columns = x.builder, sums.rows, sums.columns
     is_signed = not (BYTE_DOT == "vnni" or (BYTE_DOT == "avx2" and BITS[strip.dtype] == 4))
 
     def word(row: int, index: int, kind: Any) -> Any:
@@ -143,13 +142,13 @@ def byte_tile(_: Any, out: Any, x: Any, strip: Any, ahead: Any, rows: Any, group
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         out, x, strip, ahead = (Matrix.unpack(context, builder, signature.args[i], args[i]) for i in range(4))
+        strip = strip._replace(stride=INDEX(SCALE_BYTES + _QUADS * LANES * BITS[strip.dtype]))
         for rows, columns in each_pass(builder, args[4], BYTE_ROWS, BYTE_LANES, BYTE_SUMS):
-            sums = Sums(out, rows, columns + [column + LANES for column in columns], BYTE_LANES)
+            sums = Sums(out, rows, columns, BYTE_LANES)
             with rolled_loop(builder, args[5]) as group:
                 if columns[0] == 0:
-                    with rolled_loop(builder, ahead.stride, 64) as line:
-                        ahead.prefetch(group, line)
-                _emit_group(sums, x, strip, group, rows, columns)
+                    ahead.prefetch_row(group, 4 * LANES)
+                _emit_group(sums, x, strip, group)
             sums.write()
 
     return types.void(out, x, strip, ahead, types.int64, types.int64), emit

@@ -7,7 +7,7 @@ from numba import types
 
 from workers.backends.cpu.kernels.jit import intrinsic
 from workers.backends.cpu.kernels.processor import CONVERTS_FLOAT16
-from workers.backends.cpu.kernels.simd import FLOAT, INT
+from workers.backends.cpu.kernels.simd import FLOAT, INT, emit_splat
 
 _LARGEST = 65504.0
 
@@ -33,6 +33,18 @@ def _emit_to_float16(builder: Any, value: Any) -> Any:
     magnitude = builder.lshr(builder.add(bits, half_to_even), INT(13))
     sign = builder.and_(builder.lshr(bits, INT(16)), INT(0x8000))
     return builder.trunc(builder.or_(magnitude, sign), ir.IntType(16))
+
+
+@intrinsic
+def widened(_: Any, value: Any) -> Any:
+    """A float32, from either."""
+
+    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
+        if value != types.uint16:
+            return args[0]
+        return builder.extract_element(emit_from_float16(builder, emit_splat(builder, args[0], 4)), INT(0))
+
+    return types.float32(value), emit
 
 
 @intrinsic

@@ -12,20 +12,27 @@ from numba import types
 from workers.backends.cpu.kernels.float16 import emit_from_float16
 from workers.backends.cpu.kernels.jit import intrinsic
 from workers.backends.cpu.kernels.processor import ATTENTION_ROWS, FLOAT_LANES, FLOAT_SUMS, PANEL_ROWS
-from workers.backends.cpu.kernels.simd import FLOAT, INT, LANES, emit_splat
-from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair, rolled_loop
+from workers.backends.cpu.kernels.simd import FLOAT, LANES, emit_splat
+from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, rolled_loop
 
 
 def _emit_widened(strip: Matrix, k: Any, column: int, gap: Any) -> list[Any]:
     """A vector from each half of the strip's row `k`, in float32."""
     builder = strip.builder
-    if strip.dtype == types.uint32:
-        return emit_bfloat16_pair(builder, strip.read(k, column, ir.VectorType(INT, FLOAT_LANES)))
     places = INDEX(column), builder.add(INDEX(column), gap)
     if strip.dtype == types.uint16:
         halves = ir.VectorType(ir.IntType(16), FLOAT_LANES)
         return [emit_from_float16(builder, strip.read(k, place, halves)) for place in places]
     return [strip.read(k, place, ir.VectorType(FLOAT, FLOAT_LANES)) for place in places]
+
+
+def emit_products(sums: Sums, x: Matrix, k: Any, weights: list[list[Any]]) -> None:
+    """Adds input `k` of each row, times that input's weights at each of the columns."""
+    for row in range(sums.rows):
+        factor = emit_splat(x.builder, x.read(row, k, FLOAT), FLOAT_LANES)
+        for column, (low, high) in zip(sums.columns, weights, strict=True):
+            sums.add_product(row, column, factor, low)
+            sums.add_product(row, column + LANES, factor, high)
 
 
 def _tile(*, most_rows: int, resume: bool) -> Callable[..., Any]:
@@ -39,18 +46,12 @@ def _tile(*, most_rows: int, resume: bool) -> Callable[..., Any]:
         out, x, strip, ahead = (Matrix.unpack(context, builder, signature.args[i], args[i]) for i in range(4))
         gap, gap_ahead = builder.extract_value(args[2], 3), builder.extract_value(args[3], 3)
         for rows, columns in each_pass(builder, args[4], most_rows, FLOAT_LANES, FLOAT_SUMS):
-            sums = Sums(out, rows, columns + [column + LANES for column in columns], FLOAT_LANES, resume=resume)
+            sums = Sums(out, rows, columns, FLOAT_LANES, resume=resume)
             with rolled_loop(builder, args[5]) as k:
                 if columns[0] == 0:
                     ahead.prefetch(k)
-                    if strip.dtype != types.uint32:
-                        ahead.prefetch(k, gap_ahead)
-                weights = [_emit_widened(strip, k, column, gap) for column in columns]
-                for row in range(rows):
-                    factor = emit_splat(builder, x.read(row, k, FLOAT), FLOAT_LANES)
-                    for column, (low, high) in zip(columns, weights, strict=True):
-                        sums.add_product(row, column, factor, low)
-                        sums.add_product(row, column + LANES, factor, high)
+                    ahead.prefetch(k, gap_ahead)
+                emit_products(sums, x, k, [_emit_widened(strip, k, column, gap) for column in columns])
             sums.write()
 
     @intrinsic

@@ -41,19 +41,26 @@ class Matrix(NamedTuple):
     def read(self, row: Any, column: Any, kind: Any) -> Any:
         return emit_load(self.builder, self.at(row, column), INDEX(0), kind)
 
-    def prefetch(self, row: Any, column: Any = 0, *, is_kept: bool = True) -> None:
+    def prefetch(self, row: Any, column: Any = 0) -> None:
         signature = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, INT, INT, INT])
         prefetch = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.prefetch.p0")
         address = self.builder.bitcast(self.at(row, column), cgutils.voidptr_t)
-        self.builder.call(prefetch, [address, INT(0), INT(2 if is_kept else 0), INT(1)])
+        self.builder.call(prefetch, [address, INT(0), INT(2), INT(1)])  # for reading, into the level 2 cache
+
+    def prefetch_row(self, row: Any, line: int) -> None:
+        """`line` is the elements in a cache line."""
+        with rolled_loop(self.builder, self.stride, line) as column:
+            self.prefetch(row, column)
 
 
 class Sums:
-    """A float for each row and column, kept in registers until `write`."""
+    """A vector for each row, at each of `columns` in both halves of the strip, kept in registers until `write`."""
 
     def __init__(self, out: Matrix, rows: int, columns: list[int], lanes: int, *, resume: bool = False) -> None:
         self._out, builder, floats = out, out.builder, ir.VectorType(FLOAT, lanes)
-        self._cells = {(row, column): cgutils.alloca_once(builder, floats) for row in range(rows) for column in columns}
+        self.rows, self.columns = rows, columns
+        places = [(row, column + half) for row in range(rows) for column in columns for half in (0, LANES)]
+        self._cells = {place: cgutils.alloca_once(builder, floats) for place in places}
         for place, cell in self._cells.items():
             builder.store(out.read(*place, floats) if resume else floats(None), cell)
 

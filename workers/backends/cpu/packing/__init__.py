@@ -1,0 +1,1 @@
+"""Weights, rearranged once at load into the formats that the kernels read."""
