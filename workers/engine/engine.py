@@ -2,11 +2,13 @@
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncGenerator, Callable
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from common.status import Activity
+from workers.engine.outbox import Outbox
 from workers.engine.runner import Runner
 from workers.engine.scheduler import Advance, Scheduler
 from workers.engine.sequence import Sequence
@@ -27,7 +29,7 @@ class Engine:
         self._listeners: dict[Sequence, asyncio.Queue[Advance]] = {}
 
     async def start(
-        self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[], Drafter | None] = lambda: None
+        self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[Any], Drafter | None] = lambda _: None
     ) -> int:
         """Loads both, and returns how many tokens the runner's cache holds."""
         threading.Thread(target=self._run, args=[load_runner, load_drafter], name="engine", daemon=True).start()
@@ -70,11 +72,11 @@ class Engine:
             if (listener := self._listeners.get(advance.sequence)) is not None:
                 listener.put_nowait(advance)
 
-    def _run(self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[], Drafter | None]) -> None:
+    def _run(self, load_runner: Callable[[], Runner[Any]], load_drafter: Callable[[Any], Drafter | None]) -> None:
         outcome: asyncio.Future[Any] = self._capacity
         try:
             runner = load_runner()
-            stepper = Stepper(runner, self._max_prefill_tokens, load_drafter())
+            stepper = Stepper(runner, self._max_prefill_tokens, load_drafter(runner))
             self._loop.call_soon_threadsafe(outcome.set_result, runner.cache.capacity)
             outcome = self._failure
             self._serve(stepper)
@@ -82,10 +84,17 @@ class Engine:
             self._loop.call_soon_threadsafe(outcome.set_exception, error)
 
     def _serve(self, stepper: Stepper) -> NoReturn:
+        outbox = Outbox()
         while True:
             self.activity = stepper.activity
             if stepper.is_idle or not self._inbox.empty():
                 change, sequence = self._inbox.get()
                 change(stepper.scheduler, sequence)
-            elif advances := stepper.step():
+                advances = []
+            else:
+                started = time.perf_counter()
+                advances = outbox.after_step(stepper.step(), time.perf_counter() - started)
+            if not stepper.scheduler.is_only_decoding:  # the next step may be long, or long in coming
+                advances += outbox.take()
+            if advances:
                 self._loop.call_soon_threadsafe(self._deliver, advances)

@@ -3,17 +3,22 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numba.extending import overload
 
+from workers.backends.cpu.kernels.byte_tiles import BITS, GROUP, GROUP_WORDS, quantize_group
+from workers.backends.cpu.kernels.formats import PackedLinear, Panels, product_tile
 from workers.backends.cpu.kernels.jit import kernel
-from workers.backends.cpu.kernels.simd import LANES, Floats, exp, lane_sum, load, splat, store
-from workers.backends.cpu.kernels.team import Board, claim, teamwork
-from workers.backends.cpu.kernels.tiles import PANEL, PANEL_ROWS, panel_tile
+from workers.backends.cpu.kernels.processor import BYTE_ROWS, PANEL_ROWS
+from workers.backends.cpu.kernels.scratch import carve
+from workers.backends.cpu.kernels.simd import LANES, Floats, Ints, exp, lane_sum, load, splat, store
+from workers.backends.cpu.kernels.team import Board, alone_unless, claim, teamwork
+from workers.backends.cpu.kernels.tiling import PANEL
 
-# [outputs / 32][inputs][32 outputs]. uint32 holds pairs of bfloat16, and uint16 holds float16.
-Panels = NDArray[Any]
+Norm = tuple[Floats, int, float]  # weight, size and epsilon
 
-_BAND_ROWS = 16 * PANEL_ROWS  # activations that stay in the cache while the weights stream past
+_BAND_BYTES = 384 << 10  # of activations, which stay in the level 2 cache while the weights stream past
+_FEWEST_BAND_ROWS = 24  # with fewer, the weights could not stream fast enough
+_ROWS_AN_ITEM = 16
 
 # How `project` finishes. Not an enum: Numba takes microseconds to dispatch on one.
 WRITE = 0
@@ -21,29 +26,84 @@ ADD = 1  # to what the output holds: the residual connection
 GATE = 2  # silu(first half of a panel) * second half
 
 
+def project(board: Board, out: Floats, x: Floats, size: int, linear: PackedLinear, finish: int, spare: Floats) -> None:
+    """`x[:, :size] @ weights + bias`, for kernels to call. It may write over `spare`, and the rest of `x`."""
+    panels, starts, steps, inputs, bias = linear
+    _fill_last_step(x, size, inputs)
+    _multiply(board, out, x, panels, starts, steps, bias, finish, PANEL_ROWS)
+
+
+def _project_quantized(
+    board: Board, out: Floats, x: Floats, size: int, linear: PackedLinear, finish: int, spare: Floats
+) -> None:
+    panels, starts, steps, inputs, bias = linear
+    _fill_last_step(x, size, inputs)
+    groups = carve(spare, len(x), steps * GROUP_WORDS)[0]
+    _quantize(alone_unless(board, len(x) > _ROWS_AN_ITEM), groups, x, steps, panels)
+    _multiply(board, out, groups, panels, starts, steps, bias, finish, BYTE_ROWS)
+
+
+@overload(project, strict=False)  # type: ignore[untyped-decorator]
+def _project_by_format(board: Any, out: Any, x: Any, size: Any, linear: Any, finish: Any, spare: Any) -> Any:
+    return _project_quantized if linear[0].dtype in BITS else project
+
+
+@kernel
+def _fill_last_step(x: Floats, size: int, inputs: int) -> None:
+    for row in range(len(x)):
+        for column in range(size, inputs):
+            x[row, column] = 0
+
+
 @teamwork
-def project(board: Board, out: Floats, x: Floats, panels: Panels, bias: Floats, finish: int) -> None:
-    """`x @ weights + bias`, finished into `out` while each tile is still in the cache."""
-    count, depth, stride = panels.shape
-    items = count * -(-len(x) // _BAND_ROWS)
-    sums = np.empty(PANEL_ROWS * PANEL, np.float32)
+def _quantize(board: Board, groups: Floats, x: Floats, count: int, panels: Panels) -> None:
+    first = claim(board) * _ROWS_AN_ITEM
+    while first < len(x):
+        for row in range(first, min(first + _ROWS_AN_ITEM, len(x))):
+            for group in range(count):
+                start = row * x.shape[1] + group * GROUP
+                place = row * groups.shape[1] + group * GROUP_WORDS
+                quantize_group(groups, place, load(x, start), load(x, start + LANES), panels)
+        first = claim(board) * _ROWS_AN_ITEM
+
+
+@teamwork
+def _multiply(
+    board: Board,
+    out: Floats,
+    x: Floats,
+    panels: Panels,
+    starts: Ints,
+    steps: int,
+    bias: Floats,
+    finish: int,
+    tile_rows: int,
+) -> None:
+    """Each tile is finished into `out` while it is still in the cache."""
+    count, bands = len(starts) - 1, -(-len(x) // max(_FEWEST_BAND_ROWS, _BAND_BYTES // x.strides[0]))
+    band_rows = -(-len(x) // max(1, bands * tile_rows)) * tile_rows
+    items = count * -(-len(x) // max(1, band_rows))
+    sums = np.empty(tile_rows * PANEL, np.float32)
     item = claim(board)
     while item < items:
         following = claim(board)
         band, panel = divmod(item, count)
-        first, last = band * _BAND_ROWS, min(len(x), (band + 1) * _BAND_ROWS)
+        first, last = band * band_rows, min(len(x), (band + 1) * band_rows)
         # The band's tiles share out fetching the next panel, so memory and arithmetic overlap throughout.
-        ahead = following % count * depth * stride
-        pace = max(1, stride // -(-(last - first) // PANEL_ROWS))
-        for row in range(first, last, PANEL_ROWS):
-            rows = min(PANEL_ROWS, last - row)
+        # Beyond the last lie those of the next product.
+        length = starts[panel + 1] - starts[panel]
+        ahead = starts[following % count] if following < items else starts[count] + (following - items) * length
+        pace = -(-length // (steps * -(-(last - first) // tile_rows)))
+        for row in range(first, last, tile_rows):
+            rows = min(tile_rows, last - row)
             activations = (x, row * x.shape[1], x.shape[1])
-            weights = (panels, panel * depth * stride, stride)
-            panel_tile((sums, 0, PANEL), activations, weights, (panels, ahead, pace), rows, depth)
-            ahead += pace * depth
+            weights = (panels, starts[panel], PANEL, LANES)
+            product_tile((sums, 0, PANEL), activations, weights, (panels, ahead, pace, pace // 2), rows, steps)
+            ahead += pace * steps
             for index in range(rows):
-                low = load(sums, index * PANEL) + load(bias, panel * PANEL)
-                high = load(sums, index * PANEL + LANES) + load(bias, panel * PANEL + LANES)
+                low, high = load(sums, index * PANEL), load(sums, index * PANEL + LANES)
+                if len(bias):
+                    low, high = low + load(bias, panel * PANEL), high + load(bias, panel * PANEL + LANES)
                 start = (row + index) * out.shape[1]
                 if finish == GATE:
                     store(out, start + panel * LANES, low / (splat(1) + exp(splat(0) - low)) * high)
@@ -56,16 +116,26 @@ def project(board: Board, out: Floats, x: Floats, panels: Panels, bias: Floats, 
         item = following
 
 
-@kernel
-def rms_norm(x: Floats, weight: Floats, size: int, epsilon: float) -> Floats:
+@teamwork
+def _normalize(board: Board, out: Floats, x: Floats, weight: Floats, size: int, epsilon: float) -> None:
     """Rows hold `size` values, then zeros up to a whole panel."""
-    out = np.empty_like(x)
-    width = x.shape[1]
-    for start in range(0, x.size, width):
-        squares = splat(0)
-        for column in range(0, width, LANES):
-            squares = squares + load(x, start + column) * load(x, start + column)
-        scale = splat(1 / np.sqrt(lane_sum(squares) / size + epsilon))
-        for column in range(0, width, LANES):
-            store(out, start + column, load(x, start + column) * scale * load(weight, column))
-    return out
+    first = claim(board) * _ROWS_AN_ITEM
+    while first < len(x):
+        for row in range(first, min(first + _ROWS_AN_ITEM, len(x))):
+            start, squares = row * x.shape[1], splat(0)
+            for column in range(0, len(weight), LANES):
+                squares = squares + load(x, start + column) * load(x, start + column)
+            scale = splat(1 / np.sqrt(lane_sum(squares) / size + epsilon))
+            for column in range(0, len(weight), LANES):
+                store(out, row * out.shape[1] + column, load(x, start + column) * scale * load(weight, column))
+        first = claim(board) * _ROWS_AN_ITEM
+
+
+@kernel
+def project_normed(
+    board: Board, out: Floats, hidden: Floats, norm: Norm, linear: PackedLinear, finish: int, spare: Floats
+) -> None:
+    weight, size, epsilon = norm
+    normed, spare = carve(spare, len(hidden), size)
+    _normalize(alone_unless(board, len(hidden) > _ROWS_AN_ITEM), normed, hidden, weight, size, epsilon)
+    project(board, out, normed, size, linear, finish, spare)
