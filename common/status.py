@@ -22,6 +22,7 @@ class Capabilities(Struct, frozen=True, kw_only=True):
     vocabulary: str | None = None
     weights_version: str = "0"
     reasons: bool = False  # the model is known to think before it answers
+    device: str | None = None  # in words, for people
 
 
 class Activity(Struct, frozen=True, kw_only=True):

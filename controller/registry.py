@@ -111,6 +111,7 @@ def _describe(member: Member, status: WorkerStatus) -> dict[str, Any]:
         "last_heartbeat_s": round(time.monotonic() - member.last_heard, 1),
         "features": sorted(able.features) if able else [],
         "resumes": bool(able and able.vocabulary),
+        "device": able and able.device,
         "precision": able and able.precision,
         "weights_version": able and able.weights_version,
         "context_length": context,

@@ -17,6 +17,7 @@ from common.status import Activity, Capabilities
 from common.tokenizing import CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers.base import BaseModelWorker
 from workers.defaults import ModelDefaults
+from workers.device_names import device_name
 from workers.engine.engine import Engine
 from workers.engine.runner import Runner
 from workers.engine.sequence import Media, Sequence
@@ -58,6 +59,7 @@ class EngineWorker(BaseModelWorker):
     _vocab_size: int
     _context_length: int
     _precision: str
+    _device_kind = "cpu"  # as torch names it
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         super().__init__(settings)
@@ -104,6 +106,7 @@ class EngineWorker(BaseModelWorker):
             max_total_tokens=capacity,
             vocabulary=self._tokenizer.fingerprint,
             reasons=reasoning_tags_of(self._tokenizer) is not None,
+            device=await asyncio.to_thread(device_name, self._device_kind, self.settings),
         )
 
     async def watch(self) -> None:

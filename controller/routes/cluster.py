@@ -25,7 +25,7 @@ def cluster_routes(controller: Controller) -> APIRouter:
             for machine, run in machines.runs()
             if run.device is not None
         }
-        return [row | places.get(row["name"], {"machine": None, "device": None}) for row in registry.describe()]
+        return [row | places.get(row["name"], {"machine": None}) for row in registry.describe()]
 
     def joining() -> Response:
         token, address = controller.secrets.join_token, controller.addresses.public

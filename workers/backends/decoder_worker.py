@@ -113,7 +113,7 @@ class DecoderWorker(EngineWorker):
 
         config = read_decoder_config(self._checkpoint.config)
         shard_of(config, 0, self.settings.tensor_parallel_size)
-        self.claim_device(self.settings, 0)
+        self._device_kind = self.claim_device(self.settings, 0)
         self._is_sound.set_result(None)
         return ModelSizes(config.vocab_size, config.context_length)
 

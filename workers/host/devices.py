@@ -5,7 +5,6 @@ import platform
 import re
 import subprocess
 import time
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -14,6 +13,7 @@ from common.errors import SetupError
 from common.machines import Device, Load
 from common.manifests import Source
 from workers import machine
+from workers.device_names import device_name
 from workers.settings import WorkerSettings
 
 # In GB/s. No tool states a GPU's bandwidth, but more memory tends to come with more; and any GPU beats a processor.
@@ -90,7 +90,7 @@ class Devices:
         cores, memory = min(self._settings.threads or 1 << 16, machine.usable_cores()), machine.available_memory()
         if (platform.system(), platform.machine()) == ("Darwin", "arm64") and self._settings.backend != "cpu":
             return Device(kind="apple", name="Apple silicon", memory=memory, speed=_APPLE_SPEED_A_CORE * cores)
-        name = f"{_processor_name()}, {cores} core{'s' * (cores > 1)}"
+        name = device_name("cpu", self._settings)
         return Device(kind="cpu", name=name, memory=memory, speed=round(_copy_speed() * min(cores, _MOST_USEFUL_CORES)))
 
 
@@ -109,14 +109,6 @@ def _gpus(settings: WorkerSettings) -> dict[int, _Gpu]:
         rows = [row for name in names for row in rows if name == row[0] or row[1].startswith(name)]
     gpus = {number: _Gpu(row[2], int(row[3]) << 20, int(row[4]) << 20) for number, row in enumerate(rows)}
     return {number: gpus[number] for number in settings.gpus or gpus if number in gpus}
-
-
-def _processor_name() -> str:
-    try:
-        found = re.search(r"^model name\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
-    except OSError:
-        found = None
-    return found[1] if found else platform.machine()
 
 
 def _copy_speed() -> float:

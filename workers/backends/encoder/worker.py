@@ -17,6 +17,7 @@ from workers.backends.encoder.inputs import Input, InputTokenizer
 from workers.backends.encoder.recipe import read_recipe
 from workers.backends.sampling import Floats
 from workers.base import BaseModelWorker
+from workers.device_names import device_name
 from workers.models.checkpoint import Checkpoint
 from workers.models.sizes import stated_sizes
 from workers.settings import WorkerSettings
@@ -126,6 +127,7 @@ class EncoderWorker(BaseModelWorker):
             context_length=context_length,
             features=frozenset({*features, "truncation", "tokenize"}),
             precision=self._encoder.precision,
+            device=device_name(best_device(), settings),
         )
 
 

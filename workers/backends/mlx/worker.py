@@ -34,6 +34,7 @@ def check_model(config: Mapping[str, Any], *, trust_remote_code: bool) -> None:
 
 class MlxWorker(EngineWorker):
     backend = "mlx"
+    _device_kind = "mps" if is_apple_silicon() else "cpu"
 
     def inspect(self) -> ModelSizes:
         check_model(self._checkpoint.config, trust_remote_code=self.settings.trust_remote_code)

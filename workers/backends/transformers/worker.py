@@ -63,7 +63,7 @@ class TransformersWorker(EngineWorker):
         from workers.backends.transformers.loading import load_runner
 
         runner, self._module = load_runner(self._checkpoint, self._config, context_length, self.settings)
-        self._precision = precision_of(self._module)
+        self._precision, self._device_kind = precision_of(self._module), self._module.device.type
         return runner
 
     async def ids_with_images(self, chat: Chat) -> list[int]:
