@@ -66,6 +66,12 @@ class Fleet:
         aliases = ((alias, self.models.get(name)) for alias, name in self._aliases.items())
         return models + [replace(model, name=alias) for alias, model in aliases if model and alias not in self.models]
 
+    def loading(self) -> list[str]:
+        """The models that a worker or a machine is at work on, and that none serves yet."""
+        coming = [name for name, offer in self.offers.items() if offer.is_coming]
+        started = [name for name in self._by_model if self._has_worker(name, "loading")]
+        return [name for name in dict.fromkeys(coming + started) if not self._has_worker(name, "ready")]
+
     def resolve(self, model: str) -> str:
         """To Ollama's clients, a name is the same with `:latest` and without."""
         for name in (model, model.removesuffix(":latest"), f"{model}:latest"):

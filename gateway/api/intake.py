@@ -57,6 +57,10 @@ class Intake:
         """Those that the caller may use."""
         return self._dispatcher.keyring.usable(http.state.caller, self.fleet.listed())
 
+    def loading(self, http: HttpRequest) -> list[str]:
+        keyring = self._dispatcher.keyring
+        return [name for name in self.fleet.loading() if keyring.allows(keyring.by_id.get(http.state.caller), name)]
+
     def model(self, http: HttpRequest, name: str) -> Model:
         usable = {model.name: model for model in self.models(http)}
         if (model := usable.get(name) or usable.get(self.fleet.resolve(name))) is None:

@@ -64,7 +64,8 @@ def openai_routes(intake: Intake) -> APIRouter:
     async def list_models(http: Request) -> Response:
         if speaks_anthropic(http.scope):
             return json_response(list_for_anthropic(intake.models(http)))
-        return json_response({"object": "list", "data": list(map(_describe, intake.models(http)))})
+        models = list(map(_describe, intake.models(http)))
+        return json_response({"object": "list", "data": models, "muster": {"loading": intake.loading(http)}})
 
     @router.get("/v1/models/{name:path}")
     async def retrieve_model(http: Request, name: str) -> Response:
@@ -87,4 +88,5 @@ def _describe(model: Model) -> Json:
         "owned_by": "muster",
         "context_length": model.context_length,
         "max_model_len": model.context_length,  # vLLM's name, which many clients read
+        "muster": {"features": sorted(model.features)},
     }
