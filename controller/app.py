@@ -1,10 +1,10 @@
 """The controller's routes: the links of workers, machines and gateways, the relay, and the admin API."""
 
-from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi import APIRouter, Depends, FastAPI, Request, Response
 
-from common.web import new_app
+from common.web import json_response, new_app, offered_secrets
 from controller.core import Controller
-from controller.routes.cluster import cluster_routes
+from controller.routes.cluster import NO_STORE, cluster_routes
 from controller.routes.files import file_routes
 from controller.routes.keys import key_routes
 from controller.routes.links import check_admin, link_routes
@@ -22,4 +22,12 @@ def create_controller(controller: Controller) -> FastAPI:
         admin.include_router(routes(controller))
     for router in (admin, link_routes(controller), file_routes(controller)):
         app.include_router(router)
+
+    @app.post(f"{ADMIN_PATH}/sign-in")
+    async def sign_in(request: Request) -> Response:
+        grant = controller.tickets.redeem(next(offered_secrets(request.headers), ""))
+        response = json_response({"admin_key": controller.secrets.admin_key, "api_key": grant.api_key})
+        response.headers.update(NO_STORE)
+        return response
+
     return app

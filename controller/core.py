@@ -19,6 +19,7 @@ from controller.models.updates import Updates
 from controller.registry import Registry
 from controller.secrets import JoinTokens, Secrets
 from controller.store.ledger import Ledger
+from controller.tickets import Tickets
 from controller.traffic import Traffic
 from controller.usage import UsageLog
 
@@ -39,6 +40,7 @@ class Controller:
         self.registry, self.machines, self.traffic = Registry(events), Machines(events), Traffic(events)
         self.join_tokens = JoinTokens(ledger, secrets, on_rotated)
         self.keys, self.usage, self.catalog = Keys(ledger, secrets, events), UsageLog(ledger), Catalog(ledger)
+        self.tickets = Tickets()
         self.relay = Relay(self.catalog, self.machines)
         self.placer = Placer(self.catalog, self.machines, self.traffic, events, addresses.started_at)
         self.updates = Updates(self.catalog, self.registry, self.machines, self.relay, self.placer, events)

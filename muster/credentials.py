@@ -14,6 +14,11 @@ class Credentials:
     api_keys: tuple[str, ...]
     from_state_folder: frozenset[str]  # those that the user has yet to learn, and that may be printed
     has_stored_keys: bool = False
+    ticket: str = ""  # signs a browser in, once
+
+    @property
+    def printable_api_key(self) -> str | None:
+        return next((key for key in self.api_keys if key in self.from_state_folder), None)
 
 
 def secret_store(cluster: LocalFlags) -> SecretStore:

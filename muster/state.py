@@ -68,4 +68,5 @@ async def open_state(cluster: ClusterFlags, flags: ControllerFlags, endpoint: En
         credentials = dataclasses.replace(
             given, join_token=settings.join_token, from_state_folder=frozenset(shown), has_stored_keys=bool(keys)
         )
-        yield State(controller, settings, credentials, sharing)
+        ticket = controller.tickets.issue(credentials.printable_api_key)
+        yield State(controller, settings, dataclasses.replace(credentials, ticket=ticket), sharing)

@@ -44,7 +44,7 @@ def _network_address() -> str:
 
 def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:
     printable = credentials.from_state_folder
-    api_key = next((key for key in credentials.api_keys if key in printable), None)
+    api_key = credentials.printable_api_key
     join_token = credentials.join_token if credentials.join_token in printable else "YOUR_JOIN_TOKEN"
     body = {"model": model_name or "MODEL", "messages": [{"role": "user", "content": "Hello!"}]}
     curl = ["curl", f"{endpoint.local_url}/v1/chat/completions", "-H", "Content-Type: application/json"]
@@ -64,6 +64,9 @@ def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None
             "",
             f"Muster is up at {endpoint.local_url} (OpenAI base URL: {endpoint.local_url}/v1)",
             *([f"API key: {api_key}"] if api_key else []),
+            "",
+            "Chat and watch the cluster in a browser. This link signs you in, once:",
+            f"  {endpoint.local_url}/#sign-in={credentials.ticket}",
             "",
             "Try it:" if model_name else "Once a worker has joined, try it:",
             f"  {shlex.join(curl)}",

@@ -101,6 +101,10 @@ _ROUTES: dict[str, dict[str, _Route]] = {
             {"usage": [dict]},
             stream="text/csv",
         ),
+        "POST /admin/sign-in": _Route(
+            "Trade the printed link's ticket, given as the bearer token, for the keys",
+            {"admin_key": str, "api_key": str | None},
+        ),
         "GET /admin/join-token": _Route("The join token, and the command that adds a machine", _JOINING),
         "POST /admin/join-token/rotate": _Route("Replace the join token", _JOINING, admin.Rotation, {"evict": False}),
     },
