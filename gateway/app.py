@@ -21,6 +21,7 @@ from gateway.dispatcher import CLOSING, Dispatcher
 from gateway.guard import REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, Guard
 from gateway.prometheus import CONTENT_TYPE, exposition
 from gateway.settings import GatewaySettings
+from gateway.web.routes import web_routes
 from gateway.worker import Worker
 
 
@@ -34,6 +35,7 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
     for routes in (openai_routes, responses_routes, anthropic_routes, ollama_routes):
         app.include_router(routes(intake))
     app.include_router(docs_routes())
+    app.include_router(web_routes(dispatcher.keyring))
     app.add_middleware(Guard, settings, dispatcher.keyring, dispatcher.meters)
     if settings.allowed_origins:  # outside the guard: a browser's preflight request carries no key
         app.add_middleware(
@@ -43,11 +45,6 @@ def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI
             allow_headers=["*"],
             expose_headers=[REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, "retry-after"],
         )
-
-    @app.api_route("/", methods=["GET", "HEAD"], include_in_schema=False)
-    async def front_page() -> Response:
-        """Ollama's clients ask for it to see whether the server is up."""
-        return Response("Muster is running. /docs describes its API.\n", media_type="text/plain")
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -73,7 +73,7 @@ class Guard:
         if WORKER_HEADER in headers:
             message = f"Only the admin key may choose a worker. Send the request without `{WORKER_HEADER}`."
             return None if borne(headers, [self._settings.admin_key]) else Problem(403, "admin_key_required", message)
-        if self._keyring.is_open or path in _NEED_NO_KEY or path.startswith("/docs/"):
+        if self._keyring.is_open or path in _NEED_NO_KEY or path.startswith(("/docs/", "/web/")):
             return None
         if key:
             return None if key.state == "active" else lapsed(key)

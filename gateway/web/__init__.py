@@ -1,0 +1,1 @@
+"""The web UI: static files that use only the public and admin routes."""

@@ -1,0 +1,75 @@
+// The small parts that every page uses.
+
+import shapes from "../../vendor/lucide/icons.js";
+import { toast } from "./announce.js";
+import { h, svg } from "./dom.js";
+import { copy } from "./transfer.js";
+
+export function icon(name) {
+  const parts = shapes[name].map(([tag, attributes]) => svg(tag, attributes));
+  return svg("svg", { class: `icon icon-${name}`, viewBox: "0 0 24 24", "aria-hidden": "true" }, parts);
+}
+
+/** `kind` is `primary`, `danger` or `small`. */
+export function button(label, onclick, { symbol, kind, ...attributes } = {}) {
+  return h("button.button", { type: "button", class: kind, onclick, ...attributes }, symbol && icon(symbol), label);
+}
+
+export function iconButton(symbol, label, onclick, attributes) {
+  const named = { type: "button", "aria-label": label, title: label, onclick, ...attributes };
+  return h("button.icon-button", named, icon(symbol));
+}
+
+export function copyButton(label, text) {
+  const element = iconButton("copy", label, async ({ currentTarget }) => {
+    if (!(await copy(text))) return toast("The browser did not allow copying. Select the text instead.");
+    // An animation, unlike a class, is not undone when the button is drawn anew.
+    const [sheets, tick] = currentTarget.children;
+    sheets.animate({ opacity: [0, 0] }, 1500);
+    tick.animate({ opacity: [1, 1] }, 1500);
+    if (!currentTarget.closest("dialog")) toast("Copied.");
+  });
+  element.classList.add("copy");
+  element.append(icon("check"));
+  return element;
+}
+
+/** A line to copy. `shown` may hide a secret that is in it. */
+export function snippet(label, text, { shown = text, extra } = {}) {
+  return h("div.snippet", null, h("code", null, shown), extra, copyButton(label, text));
+}
+
+/** One of the server's messages, which set commands in backquotes. */
+export function sentence(text) {
+  return text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", null, part) : part));
+}
+
+/** `tone` is `bad`, `warn` or `busy`. */
+export function notice({ title, detail, tone = "bad" }, ...actions) {
+  return h(
+    "div.notice",
+    { class: tone, role: tone === "busy" ? "status" : "alert" },
+    icon(tone === "busy" ? "loader-circle" : "triangle-alert"),
+    h("div.notice-words", null, title && h("strong", null, title), detail && h("p", null, sentence(detail))),
+    actions.some(Boolean) && h("div.notice-actions", null, actions),
+  );
+}
+
+/** What stands where there is nothing else to show. */
+export function blank(symbol, title, detail, ...more) {
+  const words = [h("h2", null, title), detail && h("p", null, sentence(detail))];
+  return h("div.blank", { "data-key": title }, h("div.blank-symbol", null, icon(symbol)), words, more);
+}
+
+export function field(label, control, hint) {
+  return h("label.field", null, h("span.field-label", null, label), control, hint && h("small", null, sentence(hint)));
+}
+
+export function numberField(label, name, attributes) {
+  return field(label, h("input", { type: "number", name, min: 1, ...attributes }));
+}
+
+/** Enter, unless it picks a candidate in an input method. Safari ends the composition first, and gives code 229. */
+export function isPlainEnter(event) {
+  return event.key === "Enter" && !event.shiftKey && !event.isComposing && event.keyCode !== 229;
+}
