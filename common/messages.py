@@ -20,6 +20,7 @@ FILES_PATH = "/link/files"  # at a controller, which relays models' files over p
 
 # Sent when a worker dials, so that a refusal needs no message that both versions can read.
 PROTOCOL_HEADER = "x-muster-protocol"
+WORKER_HEADER = "x-muster-worker"  # in a reply, the worker that took the request; in a request, the one that must
 NAME_HEADER = "x-muster-worker"
 INSTANCE_HEADER = "x-muster-instance"  # tells a worker that is back from another with the same name
 

@@ -6,7 +6,7 @@ from starlette.types import Scope
 
 from common.errors import Problem, RequestError
 from common.link import Link, LinkLostError, LinkSilentError
-from common.messages import GATEWAY_PATH, Heartbeat, LinkMessage
+from common.messages import GATEWAY_PATH, WORKER_HEADER, Heartbeat, LinkMessage
 from common.status import WorkerStatus
 from common.web import accept_link, check_worker, json_response, new_app
 from gateway.api.anthropic.routes import anthropic_routes
@@ -18,7 +18,7 @@ from gateway.api.ollama.routes import ollama_routes
 from gateway.api.openai.routes import openai_routes
 from gateway.api.responses.routes import responses_routes
 from gateway.dispatcher import CLOSING, Dispatcher
-from gateway.guard import REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, Guard
+from gateway.guard import REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, Guard
 from gateway.prometheus import CONTENT_TYPE, exposition
 from gateway.settings import GatewaySettings
 from gateway.worker import Worker

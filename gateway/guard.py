@@ -8,6 +8,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from common.addresses import host_name, is_loopback
 from common.errors import Problem, excerpt
 from common.keys import Key
+from common.messages import WORKER_HEADER
 from common.web import borne, is_forwarded
 from gateway.api.errors import refusal
 from gateway.keyring import Keyring, lapsed
@@ -15,7 +16,6 @@ from gateway.meters import Meters
 from gateway.settings import GatewaySettings
 
 REQUEST_ID_HEADER = "x-request-id"
-WORKER_HEADER = "x-muster-worker"  # in a reply, the worker that took the request; in a request, the one that must
 SKIPPED_TOOLS_HEADER = "x-muster-skipped-tools"
 
 _NEED_NO_KEY = ("/", "/health", "/ready", "/openapi.json", "/docs")

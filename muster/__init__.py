@@ -1,13 +1,16 @@
 """Muster turns the machines a team already owns into one LLM endpoint."""
 
 from importlib.metadata import version
+from typing import TYPE_CHECKING, Any
 
 from common.encoding import EmbeddingRequest, Embeddings, RerankRequest, Scores
 from common.errors import MusterError, RequestError, SetupError
 from common.generation import Chat, Choice, Delta, Finish, Image, Message, Sampling, Text, Tokens
 from common.status import Capabilities
-from muster.runtime import Runtime
 from workers.base import BaseModelWorker
+
+if TYPE_CHECKING:
+    from muster.runtime import Runtime
 
 __all__ = [
     "BaseModelWorker",
@@ -33,3 +36,11 @@ __all__ = [
 ]
 
 __version__ = version("muster-llm")
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Runtime":
+        raise AttributeError(f"module 'muster' has no attribute {name!r}")
+    from muster.runtime import Runtime  # it brings the whole server, which workers and clients do without
+
+    return Runtime

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands. Those that serve HTTP import the server late, so that the others start sooner."""
 
 import asyncio
 import dataclasses
@@ -8,13 +8,13 @@ import typer
 from typer.core import TyperCommand
 
 from common.errors import SetupError
+from common.startup import importing_for_good
 from muster import __version__
 from muster.admin import keys, models
 from muster.admin.output import OutputFlags
 from muster.admin.status import StatusFlags, show_status
 from muster.bench.command import BenchFlags, bench
 from muster.chat import ChatFlags, chat
-from muster.cluster import each_model, run_cluster
 from muster.drain import drain
 from muster.flags import (
     ClientFlags,
@@ -31,7 +31,6 @@ from muster.flags import (
     size_of,
     with_flag_groups,
 )
-from muster.replica import run_gateway
 from muster.signals import run_client, run_server
 from muster.verify.command import VerifyFlags, verify
 from muster.worker_settings import is_free_machine, with_port, worker_settings
@@ -85,6 +84,8 @@ def _up(
     named: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=DEFAULT_MODEL)] = None,
 ) -> None:
     """Start a controller, a gateway, and a worker for each model, on this machine."""
+    with importing_for_good():
+        from muster.cluster import each_model, run_cluster
     logs.apply()
     paths = list(dict.fromkeys(filter(None, [*(named or ()), model.model_path])))
     if not paths and not model.upstream and ":" not in model.backend:
@@ -152,6 +153,8 @@ def _chat(
 @with_flag_groups
 def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags, logs: LogFlags) -> None:
     """Start a cluster's controller, with a gateway on the same port."""
+    with importing_for_good():
+        from muster.cluster import run_cluster
     logs.apply()
     run_server(lambda closing: run_cluster(cluster, controller, [], closing))
 
@@ -160,6 +163,8 @@ def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags, logs:
 @with_flag_groups
 def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags, logs: LogFlags) -> None:
     """Start one more gateway for a cluster."""
+    with importing_for_good():
+        from muster.replica import run_gateway
     logs.apply()
     run_server(lambda closing: run_gateway(local, gateway, dial, closing))
 

@@ -13,6 +13,7 @@ import msgspec
 from common.errors import Problem, RequestError, SetupError
 from common.features import SAMPLING_OPTIONS
 from common.generation import Chat, Choice, Delta, Prompt, Request, Tokens
+from common.startup import importing_for_good
 from common.status import Activity, Capabilities
 from common.tokenizing import CountRequest, Detokenized, DetokenizeRequest, Tokenized, TokenizeRequest
 from workers.base import BaseModelWorker
@@ -182,6 +183,7 @@ class EngineWorker(BaseModelWorker):
                 else:
                     yield pipeline.push(advance.token_ids, advance.finish_reason, cached, advance.logprobs)
 
+    @importing_for_good()
     def _open_model(self) -> None:
         self._vocab_size, longest = self.inspect()
         self._context_length = self.settings.context_length or longest or _UNSTATED_CONTEXT

@@ -110,11 +110,14 @@ def _open_on_hub(name: str, revision: str | None) -> ListedCheckpoint:
             if cached := cached_folder(name, revision):
                 return _in_folder(name, cached)
             raise
-    fetch = partial(download_from_hub, name, revision=revision)
-    if not any(file in files for file in _DEFINING_FILES):
+    if not (defining := [file for file in _DEFINING_FILES if file in files]):
         raise lacking(name, "config.json", files)
-    folders = [fetch(file).parent for file in files if _SMALL_FILE.fullmatch(file)]
-    return ListedCheckpoint(name, folders[0], files, fetch)
+    # The folder is named after its commit. Asked for by that, a file that is here already takes no request.
+    folder = download_from_hub(name, defining[0], revision=revision).parent
+    fetch = partial(download_from_hub, name, revision=folder.name)
+    for file in filter(_SMALL_FILE.fullmatch, files):
+        fetch(file)
+    return ListedCheckpoint(name, folder, files, fetch)
 
 
 @contextmanager

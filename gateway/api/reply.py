@@ -13,11 +13,11 @@ from starlette.types import Receive, Scope, Send
 
 from common import limits
 from common.errors import TOO_LONG, Problem, RequestError
+from common.messages import WORKER_HEADER
 from common.web import json_response
 from gateway.api.errors import in_callers_words
 from gateway.dispatcher import Dispatcher
 from gateway.generation_job import GenerationJob, Update
-from gateway.guard import WORKER_HEADER
 from gateway.job import Job
 
 logger = logging.getLogger(__name__)

@@ -14,7 +14,7 @@ import msgspec
 from common.children import child_process, describe_exit
 from common.errors import RequestError, SetupError
 from common.features import PLAIN_TEXT
-from gateway.guard import WORKER_HEADER
+from common.messages import WORKER_HEADER
 from muster.client import NO_READ_TIMEOUT, Json, admin_client, json_of
 from muster.flags import ClientFlags, flag
 from muster.verify.cases import REPLY_TOKENS, Order, Reference
