@@ -61,24 +61,20 @@ def muster(*, attached: bool) -> Start:
     return start
 
 
+def vllm_style_command(program: list[object], port: int, metrics_port: int, worker_ports: list[int]) -> list[object]:
+    metrics = ["--prometheus-host", "127.0.0.1", "--prometheus-port", metrics_port]
+    urls = [f"http://127.0.0.1:{each}" for each in worker_ports]
+    return [*program, "--host", "127.0.0.1", "--port", port, *metrics, "--worker-urls", *urls]
+
+
 def peer(environment: Path, router: str, policy: str) -> Start:
     def start(stack: ExitStack, fleet: str) -> int:
         ports = [free_port() for _ in scenario.FLEETS[fleet]]
         stack.enter_context(running(*FLEET, fleet, "--ports", ",".join(map(str, ports))))
-        urls = [f"http://127.0.0.1:{port}" for port in ports]
-        wait_until(lambda: answers(f"{urls[-1]}/health"), "the fleet")
+        wait_until(lambda: answers(f"http://127.0.0.1:{ports[-1]}/health"), "the fleet")
         (program, *words), port = PROGRAMS[router], free_port()
-        flags = [
-            "--host",
-            "127.0.0.1",
-            "--port",
-            port,
-            "--prometheus-host",
-            "127.0.0.1",
-            "--prometheus-port",
-            free_port(),
-        ]
-        quietly(stack, environment / "bin" / program, *words, *flags, "--policy", policy, "--worker-urls", *urls)
+        command = vllm_style_command([environment / "bin" / program, *words], port, free_port(), ports)
+        quietly(stack, *command, "--policy", policy)
         wait_until(lambda: answers(f"http://127.0.0.1:{port}/readiness"), f"{router} {policy}")
         return port
 

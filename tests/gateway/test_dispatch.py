@@ -199,6 +199,17 @@ async def test_a_reader_that_stops_is_dropped_and_stalls_nobody(cluster, monkeyp
         await eventually(lambda: worker.status().running == 0)
 
 
+async def test_a_slow_reader_gets_every_token_in_fewer_writes(cluster):
+    padding = "x" * 20_000  # so that the sockets' buffers fill
+    worker = await cluster.add_worker(padding=padding)
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "stream": True, "max_tokens": 900}
+    async with cluster.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        await eventually(lambda: worker.started and worker.status().running == 0)
+        await response.aread()
+    pieces = [event["choices"][0]["delta"].get("content", "") for event in events(response)]
+    assert "".join(pieces) == counting(900).replace(" ", f" {padding}") and len(pieces) < 600
+
+
 async def test_seeded_hang_ups_leak_nothing(cluster):
     rng = random.Random(0)
     workers = [await cluster.add_worker(limit=limit) for limit in (1, 3)]

@@ -12,8 +12,6 @@ from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
 
 BLOCK_TOKENS = 16
-PREFILL_CHUNK = 256
-FLUSH_SECONDS = 0.1  # tokens are sent in bunches, so that many fleets can be simulated on two cores
 
 
 @dataclass(frozen=True)
@@ -21,8 +19,10 @@ class Machine:
     prefill: float  # tokens a second
     decode: float  # tokens a second, for a stream that is alone
     slowdown: float = 0.05  # what each further stream adds to a step, as a share of a lone one
+    prefill_chunk: int = 256
     slots: int = 16
     cache_tokens: int = 50_000
+    flush_seconds: float = 0.1  # tokens are sent in bunches, so that many fleets can be simulated on two cores
 
     def step_seconds(self, streams: int) -> float:
         return (1 + self.slowdown * (streams - 1)) / self.decode if streams else 0
@@ -80,14 +80,14 @@ class Engine:
             while self.waiting and len(self.running) < self.machine.slots:
                 self.running.append(stream := self.waiting.popleft())
                 stream.cached = stream.computed = self._cached(stream.prompt[:-1])
-            decoding, budget = sum(each.computed == len(each.prompt) for each in self.running), PREFILL_CHUNK
+            decoding, budget = sum(each.computed == len(each.prompt) for each in self.running), self.machine.prefill_chunk
             for stream in self.running:
                 budget -= (share := min(budget, len(stream.prompt) - stream.computed))
                 stream.computed += share
-            due += self.machine.step_seconds(decoding) + (PREFILL_CHUNK - budget) / self.machine.prefill
+            due += self.machine.step_seconds(decoding) + (self.machine.prefill_chunk - budget) / self.machine.prefill
             await asyncio.sleep(due - time.monotonic())
             now = time.monotonic()
-            self._on_step(decoding, PREFILL_CHUNK - budget, now - started)
+            self._on_step(decoding, self.machine.prefill_chunk - budget, now - started)
             started = now
             for stream in [each for each in self.running if each.computed == len(each.prompt)]:
                 self._advance(stream, now)
@@ -97,7 +97,7 @@ class Engine:
         is_done = stream.made >= len(stream.reply)
         if is_done or stream.made == 1:
             self._remember(stream.prompt + stream.reply[: stream.made])
-        if is_done or now - stream.last_sent >= FLUSH_SECONDS:
+        if is_done or now - stream.last_sent >= self.machine.flush_seconds:
             stream.pieces.put_nowait(stream.reply[stream.sent : stream.made])
             stream.sent, stream.last_sent = stream.made, now
         if is_done:

@@ -9,6 +9,11 @@ FAST = Machine(prefill=8000, decode=200)
 MEDIUM = Machine(prefill=2000, decode=50)
 SLOW = Machine(prefill=400, decode=10)
 
+
+def _metronome(decode: float) -> Machine:
+    return Machine(1e9, decode, slowdown=0, prefill_chunk=10**9, slots=2000, cache_tokens=10_000, flush_seconds=0)
+
+
 FLEETS = {
     "mixed": [FAST, *[MEDIUM] * 2, *[SLOW] * 5],
     "equal": [MEDIUM] * 8,
@@ -16,6 +21,9 @@ FLEETS = {
     "pair": [FAST] * 2,
     "pair+slow": [FAST, FAST, SLOW],
     "crawling": [Machine(prefill=2000, decode=2)],  # so that two cores can carry thousands of streams
+    # These make 5,000 tokens a second for 200 streams and for 2,000, and send each on its own.
+    "metronome": [_metronome(25)] * 4,
+    "slow metronome": [_metronome(2.5)] * 4,
 }
 LOAD = 0.6  # of the fleet's capacity
 SEEDS = (0, 1, 2)

@@ -125,6 +125,28 @@ async def test_a_model_that_is_not_the_backends(folder, backend, options, words)
         await load(folder, backend)
 
 
+@pytest.mark.parametrize(
+    ("backend", "settings", "words"),
+    [
+        ("transformers", {"quantization": "int8"}, "has no --quantization or --load-8bit, which is for cpu and mlx"),
+        ("mlx", {"kv_cache_dtype": "float16"}, "has no --kv-cache-dtype"),
+        ("openai", {"draft_model": "small"}, "has no --draft-model"),
+        ("mlx", {"quantization": "int4"}, "groups of 32"),
+        ("cpu", {"draft_model": "./absent"}, "--draft-model ./absent cannot be used. There is no folder"),
+    ],
+)
+async def test_a_flag_that_cannot_be_honoured_is_refused(folder, backend, settings, words):
+    with pytest.raises(SetupError, match=words):
+        await load(folder, backend, **settings)
+
+
+async def test_a_draft_model_needs_the_same_tokenizer(intact, folder):
+    path = folder / "tokenizer.json"
+    path.write_text(path.read_text().replace('"a":', '"\\u0000":').replace('"b":', '"a":').replace('"\\u0000":', '"b":'))
+    with pytest.raises(SetupError, match="another tokenizer"):
+        await load(intact, "cpu", draft_model=str(folder))
+
+
 async def test_without_mlx_it_says_what_to_install(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "mlx_lm.utils", None)
     with pytest.raises(SetupError, match="pip install mlx-lm"):

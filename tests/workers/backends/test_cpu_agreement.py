@@ -101,9 +101,9 @@ def run_as_on(processor, features, folder, prompts, cache):
     script = f"""
 import numpy
 from tests.support.models import Run, cpu_runner
-from workers.backends.cpu.kernels import blocks, tiles
+from workers.backends.cpu.kernels import blocks, processor
 numpy.save({str(cache / "logits.npy")!r}, Run(cpu_runner({str(folder)!r}), {prompts}, 5).logits)
-assert tiles.PANEL_ROWS == 6
+assert processor.PANEL_ROWS == 6
 print(sum(blocks.add_mlp.stats.cache_misses.values()))
 """
     target = {"NUMBA_CPU_NAME": processor, "NUMBA_CPU_FEATURES": features, "NUMBA_CACHE_DIR": str(cache)}

@@ -4,7 +4,7 @@ import pytest
 from common.errors import SetupError
 from tests.support.cluster import worker_settings
 from tests.support.models import Run, cpu_runner, save_random_model
-from workers.backends.cpu.device import cache_bytes_per_token
+from workers.backends.cpu.precision import Precision
 from workers.backends.cpu.worker import CpuWorker
 from workers.models.config import read_decoder_config
 from workers.models.sharding import shard_of
@@ -24,7 +24,7 @@ def capacity(folder, monkeypatch, free, context_length=10**6, **settings):
     checkpoint = open_checkpoint(str(folder))
     config = read_decoder_config(checkpoint.config)
     tokens = CpuWorker.load_rank(worker_settings(**settings), checkpoint, context_length, Group())[0].cache.capacity
-    return tokens, tokens * cache_bytes_per_token(shard_of(config))
+    return tokens, tokens * Precision().cache_bytes_per_token(shard_of(config))
 
 
 def test_the_cache_is_sized_from_free_memory(folder, monkeypatch):

@@ -109,6 +109,18 @@ def test_mlx(tmp_path, family, options, batches):
     holds_up(lambda tokens: mlx_runner(tmp_path, tokens, overhead=1), mlx_logprobs(tmp_path), batches=batches)
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_mlx_quantises_at_load_as_its_converter_does(tmp_path, smol_folder, bits):
+    source = save_random_model(tmp_path / "plain", tokenizer_from=smol_folder, **SIZES)
+    convert(str(source), str(folder := tmp_path / "quantised"), quantize=True, q_bits=bits, q_group_size=32)
+    settings = worker_settings(max_total_tokens=500, quantization=f"int{bits}")
+    runner, precision = load_runner(open_checkpoint(str(source)), 256, settings)
+    assert precision == f"int{bits}"
+    agrees(runner, mlx_logprobs(folder), [new_sequence([1, 2, 3], 4, logprobs=0)], budget=256)
+    with pytest.raises(SetupError, match="quantised already"):
+        load_runner(open_checkpoint(str(folder)), 256, settings)
+
+
 def test_a_quantised_mlx_model_runs_within_bounded_memory(tmp_path, smol_folder):
     source = save_random_model(tmp_path / "plain", tokenizer_from=smol_folder, **SIZES)
     convert(str(source), str(folder := tmp_path / "quantised"), quantize=True, q_bits=4, q_group_size=32)

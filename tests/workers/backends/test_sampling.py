@@ -9,7 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.models import new_sequence
-from workers.backends.sampling import sample, uniforms
+from workers.backends.cpu.kernels.jit import compilation_lock
+from workers.backends.cpu.runner import draw_in_kernel
+from workers.backends.sampling import hash_key, sample, uniforms
 
 VECTORS = json.loads(Path(__file__).with_name("sampling_vectors.json").read_text())
 
@@ -18,7 +20,15 @@ def draw(logits, prompt=(0,), reply=(), choice=0, **sampling):
     sequence = new_sequence(prompt, 99, **sampling)
     sequence.token_ids += reply
     sequence.choice = choice
-    return sample(np.array(logits, np.float32), sequence).token_id
+    specified = sample(np.array(logits, np.float32), sequence).token_id
+    assert sample(np.array(logits, np.float32), sequence, draw_in_kernel).token_id == specified
+    return specified
+
+
+@pytest.fixture(scope="module", autouse=True)
+def compiled():
+    with compilation_lock():
+        draw([0], temperature=1)
 
 
 def plain_uniform(*parts):
@@ -58,10 +68,18 @@ def test_the_shortcuts_change_no_draw(logits, options):
     assert draw(logits, **options) == plain_draw(logits, **options)
 
 
+@pytest.mark.parametrize("spread", [0.1, 2, 8])
+def test_the_kernel_draws_as_specified_from_a_whole_vocabulary(spread):
+    logits = np.random.default_rng(0).normal(0, spread, 49_153)
+    drawn = {draw(logits, temperature=0.7, top_p=top_p, seed=seed) for top_p in (0.5, 0.9, 1) for seed in range(20)}
+    assert len(drawn) > 1
+
+
 @pytest.mark.parametrize("vector", VECTORS["hashes"])
 def test_hash_vectors(vector):
     *parts, token = vector["seed_choice_position_token"]
-    assert uniforms(*parts, np.array([token]))[0] == plain_uniform(*parts, token) == (vector["bits"] + 0.5) / 2**23
+    uniform = uniforms(hash_key(*parts), np.array([token]))[0]
+    assert uniform == plain_uniform(*parts, token) == (vector["bits"] + 0.5) / 2**23
 
 
 @pytest.mark.parametrize("vector", VECTORS["draws"])

@@ -55,7 +55,7 @@ class CpuRunner:
         with compilation_lock(), self._group.alone():  # a rank that waited for the lock would hold up its holder
             self.team.start()
             self.compute(plan_of([Chunk(sequence, 0, 1, samples=True)], self.cache))
-            _draw(np.zeros(1, np.float32), 0, Sampling(seed=0, temperature=1), 0)
+            draw_in_kernel(np.zeros(1, np.float32), 0, Sampling(seed=0, temperature=1), 0)
         self.cache.release(sequence)
 
     def submit(self, batch: Batch) -> tuple[Batch, Floats]:
@@ -68,7 +68,7 @@ class CpuRunner:
         for chunk in batch:
             scores = score_prompt(logits[: len(chunk.scored)], chunk.sequence, chunk.scored)
             rows, logits = logits[len(scores) :], logits[len(scores) + chunk.samples + len(chunk.guesses) :]
-            result = sample_guessed(rows, chunk.sequence, chunk.guesses, _draw) if chunk.samples else Sampled()
+            result = sample_guessed(rows, chunk.sequence, chunk.guesses, draw_in_kernel) if chunk.samples else Sampled()
             results.append(replace(result, prompt_logprobs=scores) if scores else result)
         return results
 
@@ -86,7 +86,7 @@ class CpuRunner:
         )
 
 
-def _draw(scores: Floats, first: int, options: Sampling, key: int) -> int:
+def draw_in_kernel(scores: Floats, first: int, options: Sampling, key: int) -> int:
     if options.top_k and 0 < options.top_k < len(scores):  # which leaves few enough tokens for numpy
         return draw_plainly(scores, first, options, key)
     top_p = 1.0 if options.top_p is None else options.top_p
