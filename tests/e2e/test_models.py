@@ -33,7 +33,8 @@ def test_models_are_placed_replaced_loaded_on_demand_and_unloaded(site):
 
     site.admin("POST", "models", model_path="models/red", name="red")  # now always on
     assert site.words("red") == {"red"} and site.ask("crimson").status_code == 404
-    assert "No machine has room" in site.ask("green").text
+    site.admin("POST", "models", model_path="models/green", name="another", on_demand=True)
+    assert "No machine has room" in site.ask("another").text
     first.family()[1].kill()
     assert site.words("red") == {"red"}
     assert "first.red was restarted (1 in all)" in (listed := site.muster("models", "list")) and "SIGKILL" in listed
