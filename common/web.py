@@ -2,25 +2,32 @@
 
 import hmac
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
-from fastapi import FastAPI, Request, Response, WebSocket, WebSocketDisconnect
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import Scope
+from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from common.errors import Problem, RequestError, excerpt
 from common.link import Link, LinkLostError
 from common.messages import PROTOCOL_HEADER, PROTOCOL_VERSION
+
+if TYPE_CHECKING:
+    from fastapi import FastAPI
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 _RETRY_AFTER_SECONDS = 2
 _FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-forwarded-proto", "x-real-ip")
 
 
-def new_app(respond: Callable[[Scope, Problem], Response] = lambda _, problem: error_response(problem)) -> FastAPI:
+def new_app(respond: Callable[[Scope, Problem], Response] = lambda _, problem: error_response(problem)) -> "FastAPI":
     """An application whose every refusal is written by `respond`."""
+    from fastapi import FastAPI  # which is slow to import, and only servers need
+
     app = FastAPI(openapi_url=None, redirect_slashes=False)
 
     @app.exception_handler(RequestError)

@@ -13,7 +13,6 @@ import msgspec
 import uvloop
 
 from common.errors import SetupError, first_of
-from muster.cluster import run_cluster
 from muster.credentials import Credentials
 from muster.flags import ClusterFlags, ControllerFlags, ModelFlags
 from muster.welcome import Endpoint
@@ -55,6 +54,8 @@ def _read_groups(options: Mapping[str, Any]) -> list[Any]:
 
 
 def main(encoded_order: bytes, tell_parent: Callable[[str], None]) -> None:
+    from muster.cluster import run_cluster  # here, so that `import muster` loads no web server
+
     cluster, controller, model = _read_groups(msgspec.json.decode(encoded_order))
 
     def on_up(endpoint: Endpoint, credentials: Credentials, model_path: str | None, name: str | None) -> None:

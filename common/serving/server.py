@@ -15,6 +15,18 @@ from common.serving.connections import HttpProtocol
 
 
 class _Server(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config) -> None:
+        super().__init__(config)
+        self.ending = asyncio.Event()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own notices its end only at its next tick."""
+        ticking = asyncio.create_task(super().main_loop())
+        try:
+            await self.ending.wait()
+        finally:
+            ticking.cancel()
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # the command decides what a signal ends
@@ -51,5 +63,5 @@ async def http_server(
     try:
         yield
     finally:
-        server.should_exit = True
+        server.ending.set()
         await running

@@ -52,6 +52,10 @@ def test_installed(machine, tiny_folder, tmp_path, origin):
     assert reply.usage.completion_tokens == 3
 
 
-def test_the_commands_load_no_model_library():
-    script = "import sys, muster.cli; print(*{'numba', 'numpy', 'torch', 'transformers'} & sys.modules.keys())"
+@pytest.mark.parametrize(
+    ("modules", "unwanted"),
+    [("muster.cli", "fastapi redis"), ("muster.cli, muster.cluster, muster.replica", "numba numpy torch transformers")],
+)
+def test_the_commands_load_no_model_library_and_clients_no_server(modules, unwanted):
+    script = f"import sys, {modules}; print(*sys.modules.keys() & {unwanted.split()})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == ""
