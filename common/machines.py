@@ -69,7 +69,7 @@ class Upload(Struct, frozen=True, tag=True):
 
 
 class Discard(Struct, frozen=True, tag=True):
-    """Delete the copy that you got through the cluster, if any."""
+    """Delete the copy that you got through the cluster, unless a worker of yours needs it."""
 
     digest: str
 

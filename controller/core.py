@@ -75,6 +75,8 @@ class Controller:
 
     async def keep(self) -> None:
         async def place() -> None:
+            if any(listing.on_demand for listing in self.catalog.listings.values()):
+                self.ask_own_gateway()  # a caller may be waiting for one to load
             await self.placer.place()
             self.brief_if_offers_changed()
 

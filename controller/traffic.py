@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import asdict
 
 from common import limits
-from common.reports import Demand, Report, Spending
+from common.reports import Demand, Report, Spending, Totals
 from controller.events import Events
 
 HISTORY_SECONDS = 600
@@ -21,7 +21,15 @@ class _Gateway:
     address: str | None  # None for a controller's own
     report: Report
     heard_at: float
-    rates: dict[str, float] = field(default_factory=dict)  # between its last two reports, by its own clock
+    sampled: Totals
+    rates: dict[str, float] = field(default_factory=dict)
+
+    def take_rates(self) -> None:
+        """Since the last sample, by its own clock, however often it has reported meanwhile."""
+        before, after = asdict(self.sampled), asdict(self.report.totals)
+        if seconds := after["seconds"] - before["seconds"]:
+            self.rates = {name: (after[name] - before[name]) / seconds for name in after}
+            self.sampled = self.report.totals
 
 
 class Traffic:
@@ -32,17 +40,14 @@ class Traffic:
         self._gateways: dict[str, _Gateway] = {}
 
     def hear(self, report: Report, address: str | None = None) -> None:
-        old, now = self._gateways.get(report.reporter), time.monotonic()
-        if old and report.totals.seconds <= old.report.totals.seconds:
+        now = time.monotonic()
+        gateway = self._gateways.setdefault(report.reporter, _Gateway(address, report, now, report.totals))
+        if (old := gateway.report) is not report and report.totals.seconds <= old.totals.seconds:
             return
-        gateway = self._gateways[report.reporter] = _Gateway(address, report, now)
-        if old:
-            before, after = asdict(old.report.totals), asdict(report.totals)
-            seconds = after["seconds"] - before["seconds"]
-            gateway.rates = {name: (after[name] - before[name]) / seconds for name in after}
-        self._events.recent += (event for event in report.events if event not in self._events.recent and old)
+        gateway.report, gateway.heard_at = report, now
+        self._events.recent += (event for event in report.events if event not in old.events)
         for model, demand in report.demand.items():
-            if demand.queued or demand.running or (old and old.report.demand.get(model, Demand(0, 0, 0)) != demand):
+            if demand.queued or demand.running or old.demand.get(model, Demand(0, 0, 0)) != demand:
                 self.last_used[model] = now
 
     def demand(self, model: str) -> Demand:
@@ -55,6 +60,8 @@ class Traffic:
     def sample(self) -> None:
         """Once a second."""
         gateways = self._live()
+        for gateway in gateways:
+            gateway.take_rates()
 
         def rate(name: str) -> float:
             return sum(gateway.rates.get(name, 0) for gateway in gateways)

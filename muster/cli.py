@@ -1,4 +1,4 @@
-"""The commands."""
+"""The commands. Each server imports its own parts, which would cost every other command a second."""
 
 import asyncio
 import dataclasses
@@ -14,7 +14,6 @@ from muster.admin.output import OutputFlags
 from muster.admin.status import StatusFlags, show_status
 from muster.bench.command import BenchFlags, bench
 from muster.chat import ChatFlags, chat
-from muster.cluster import each_model, run_cluster
 from muster.drain import drain
 from muster.flags import (
     ClientFlags,
@@ -31,11 +30,9 @@ from muster.flags import (
     size_of,
     with_flag_groups,
 )
-from muster.replica import run_gateway
 from muster.signals import run_client, run_server
 from muster.verify.command import VerifyFlags, verify
 from muster.worker_settings import is_free_machine, with_port, worker_settings
-from workers.host.roles import serve_machine, serve_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -85,6 +82,8 @@ def _up(
     named: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=DEFAULT_MODEL)] = None,
 ) -> None:
     """Start a controller, a gateway, and a worker for each model, on this machine."""
+    from muster.cluster import each_model, run_cluster
+
     logs.apply()
     paths = list(dict.fromkeys(filter(None, [*(named or ()), model.model_path])))
     if not paths and not model.upstream and ":" not in model.backend:
@@ -152,6 +151,8 @@ def _chat(
 @with_flag_groups
 def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags, logs: LogFlags) -> None:
     """Start a cluster's controller, with a gateway on the same port."""
+    from muster.cluster import run_cluster
+
     logs.apply()
     run_server(lambda closing: run_cluster(cluster, controller, [], closing))
 
@@ -160,6 +161,8 @@ def _launch_controller(cluster: ClusterFlags, controller: ControllerFlags, logs:
 @with_flag_groups
 def _launch_gateway(dial: DialFlags, gateway: GatewayFlags, local: LocalFlags, logs: LogFlags) -> None:
     """Start one more gateway for a cluster."""
+    from muster.replica import run_gateway
+
     logs.apply()
     run_server(lambda closing: run_gateway(local, gateway, dial, closing))
 
@@ -179,12 +182,14 @@ def _launch_worker(
 
     Flags after `--` go to vllm serve.
     """
+    from workers.host.roles import serve_machine, serve_model
+
     logs.apply()
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
 
     async def serve(closing: asyncio.Event) -> None:
         is_free, memory = is_free_machine(model, fastchat), size_of("--max-memory", machine.max_memory)
         settings = with_port(worker_settings(cluster, model, dial.urls(), is_free=is_free), fastchat)
-        await (serve_machine if is_free else serve_model)(settings, closing, memory)
+        await (serve_machine if is_free else serve_model)(settings, closing, memory, machine.ready_file)
 
     run_server(serve)

@@ -21,14 +21,14 @@ from muster.flags import ClusterFlags, ControllerFlags, ModelFlags
 from muster.front import close_gracefully, listening
 from muster.server import serving
 from muster.state import open_state
-from muster.welcome import Endpoint, welcome
+from muster.welcome import Endpoint, announce, welcome
 from muster.worker_settings import worker_settings
 from workers.host.roles import serve_library, serve_model
 from workers.settings import WorkerSettings
 
 
 def print_welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model: str | None) -> None:
-    print(welcome(endpoint, credentials, model_path, model), flush=True)
+    announce(f"Muster is up at {endpoint.local_url}.", welcome(endpoint, credentials, model_path, model))
 
 
 async def run_cluster(

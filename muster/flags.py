@@ -132,6 +132,7 @@ class MachineFlags:
         metavar="SIZE",
         show_default="what is free",
     )
+    ready_file: Path | None = flag(None, "A file that exists while this machine is ready, for a container's probe.")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from muster.credentials import api_keys_for, checked_secret, given_api_keys, sec
 from muster.flags import DialFlags, GatewayFlags, LocalFlags
 from muster.front import advertised_url, close_gracefully, gateway_settings, listening
 from muster.server import serving
+from muster.welcome import announce
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,8 @@ async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, c
                 settings.api_keys = api_keys_for(store, flags, needs_key=not is_loopback(endpoint.host))
                 generated = "".join(f"\nAPI key: {key}" for key in settings.api_keys if key not in own_keys)
             async with serving(listener, dispatcher, flags.ssl_certfile, flags.ssl_keyfile):
-                print(f"A gateway is up at {endpoint.local_url}; workers dial {address}.{generated}", flush=True)
+                news = f"A gateway is up at {endpoint.local_url}; workers dial {address}."
+                announce(news, news + generated)
                 await closing.wait()
                 await close_gracefully(dispatcher)
             await uplinks.leave()

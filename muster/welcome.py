@@ -1,6 +1,7 @@
 """What a command prints once the cluster is up: enough to use it, and to add a machine."""
 
 import json
+import logging
 import shlex
 import socket
 from dataclasses import dataclass
@@ -8,7 +9,10 @@ from dataclasses import dataclass
 import psutil
 
 from common.addresses import http_url, is_loopback
+from common.logs import is_json
 from muster.credentials import Credentials
+
+logger = logging.getLogger(__name__)
 
 _EVERYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _VIRTUAL_INTERFACES = ("br-", "bridge", "cni", "docker", "podman", "veth", "virbr")
@@ -40,6 +44,14 @@ def _network_address() -> str:
             if is_usable and not interface.startswith(_VIRTUAL_INTERFACES):
                 return entry.address
     return socket.gethostname()
+
+
+def announce(news: str, in_full: str) -> None:
+    """With JSON logs, what we print is collected rather than read, so it must hold no secret."""
+    if is_json():
+        logger.info("%s", news)
+    else:
+        print(in_full, flush=True)
 
 
 def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:

@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 from tests.support.cluster import running_cluster
 from tests.support.gpus import GPUS
 from tests.support.models import SMOL, downloaded
+from tests.support.operating import Site
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -33,3 +35,10 @@ async def cluster():
     """A real controller and gateway in this process, for scripted workers to join."""
     async with running_cluster() as cluster:
         yield cluster
+
+
+@pytest.fixture
+def site(tmp_path):
+    """For a controller and other machines as real processes."""
+    with contextlib.closing(Site(tmp_path)) as site:
+        yield site

@@ -75,11 +75,11 @@ class Editor:
         """With no machine at all it is listed, and waits for one."""
         if listing.memory and listing.memory < (least := listing.source.least_memory):
             raise RequestError.invalid("memory", f"{listing.name} needs at least {readable_size(least)}. Give it that.")
-        largest = max(self._placer.spots(), key=lambda spot: spot.device.memory, default=None)
-        if largest and largest.device.memory < listing.least_memory:
+        largest = max(self._placer.spots(), key=lambda spot: spot.capacity, default=None)
+        if largest and largest.capacity < listing.least_memory:
             message = (
                 f"{listing.name} needs {readable_size(listing.least_memory)} of memory, and the largest machine, "
-                f"{largest.machine}, has {readable_size(largest.device.memory)}. "
+                f"{largest.machine}, has {readable_size(largest.capacity)}. "
                 "Add a larger one, or choose a smaller model."
             )
             raise RequestError.invalid("model_path", message, "model_too_large")

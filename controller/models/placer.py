@@ -132,6 +132,9 @@ class Placer:
             return None
         passing = {name for name, other in self._catalog.listings.items() if other.on_demand}
         for spot in self.spots():  # models on demand will give way once they are idle
-            if spot.free() + sum(run.memory for run in spot.runs if run.models[0] in passing) >= listing.least_memory:
+            if (
+                spot.free() + spot.taken_by(run for run in spot.runs if run.models[0] in passing)
+                >= listing.least_memory
+            ):
                 return None
         return "No machine has room for it; `muster models list` tells an admin more."

@@ -29,9 +29,17 @@ class Spot:
     leaving: set[str] = field(default_factory=set)
 
     def free(self, once_left: bool = False) -> int:
+        """For one more model."""
         held = (run for run in self.runs if not (once_left and self.is_leaving(run)))
-        overhead = self.device.overhead
-        return self.device.memory - overhead - self.promised - sum(run.memory + overhead for run in held)
+        return self.capacity - self.promised - self.taken_by(held)
+
+    @property
+    def capacity(self) -> int:
+        """For one model alone."""
+        return self.device.memory - self.device.overhead
+
+    def taken_by(self, runs: Iterable[Run]) -> int:
+        return sum(run.memory + self.device.overhead for run in runs)
 
     def is_leaving(self, run: Run) -> bool:
         return run.state == "draining" or run.worker in self.leaving
@@ -90,16 +98,16 @@ class Plan:
                 self.orders.append(
                     (spot.machine, Load(listing.name, listing.source, listing.version, spot.index, memory))
                 )
-                spot.promised += memory
+                spot.promised += memory + spot.device.overhead
                 return
         # Room that is already being made is better than making more.
         for may_evict in (False, True) if is_first or not listing.on_demand else (False,):
             for spot in spots:
                 idle = self._evictable(spot) if may_evict else []
-                if spot.free(once_left=True) + sum(run.memory for run in idle) >= needed:
+                if spot.free(once_left=True) + spot.taken_by(idle) >= needed:
                     while spot.free(once_left=True) < needed:
                         self._unload(spot, idle.pop())
-                    spot.promised += needed
+                    spot.promised += needed + spot.device.overhead
                     return
         self.lacks[listing.name] = lack_of_room(needed, spots, has_others=len(spots) < len(self._spots))
 

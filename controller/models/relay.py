@@ -35,7 +35,7 @@ class Relay:
 
     async def look_up(self, path: str, revision: str | None) -> Source:
         """For a worker that names its own model."""
-        for source in (*self._catalog.sources.values(), *self.also_listed.values()):
+        for source in (*(listing.source for listing in self._catalog.listings.values()), *self.also_listed.values()):
             if (source.path, source.revision) == (path, revision):
                 return source
         if (path, revision) not in self.own_models:
@@ -44,15 +44,15 @@ class Relay:
         return self.also_listed.setdefault(source.digest, source)
 
     async def find_holder(self, digest: str, asker: str, *, may_download: bool = False) -> Machine:
-        source, known = self._source(digest), self._holders.get(digest)
-        if known and known.link and known.name != asker:
-            return known
+        """Asked anew before each copy: the last holder's files may have been written over."""
+        source = self._source(digest)
         holder, _ = await self._first_able(Hold(source), asker)
         for machine in self._machines if may_download and not holder else ():  # in turn, so that one downloads it
             if machine.name != asker and not (await machine.ask(Hold(source, may_download=True))).error:
                 holder = machine
                 break
         if holder is None:
+            self._holders.pop(digest, None)
             raise RequestError(Problem(404, "no_holder", f"No other machine has {source.path} as it was listed."))
         self._holders[digest] = holder
         return holder
@@ -61,7 +61,9 @@ class Relay:
         files = self._source(digest).files
         if not 0 <= file < len(files) or not 0 <= offset < files[file].size:
             raise RequestError(NOT_LISTED)
-        holder, transfer = await self.find_holder(digest, asker), secrets.token_hex(16)
+        holder, transfer = self._holders.get(digest), secrets.token_hex(16)
+        if not holder or not holder.link or holder.name == asker:
+            holder = await self.find_holder(digest, asker)
         async with self._room:
             piece = self._pieces[transfer] = asyncio.Future[bytes]()
             try:

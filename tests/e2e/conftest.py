@@ -3,7 +3,6 @@ import contextlib
 import pytest
 
 from tests.support.models import save_random_model
-from tests.support.operating import Site
 from tests.support.processes import Machine
 
 
@@ -20,9 +19,3 @@ def tiny_folder(tmp_path_factory, smol_folder):
     save_random_model(folder, dtype="bfloat16", vocab_size=49_152, tokenizer_from=smol_folder)
     (folder / "generation_config.json").write_text('{"do_sample": false}')  # so no reply ends early by chance
     return folder
-
-
-@pytest.fixture
-def site(tmp_path):
-    with contextlib.closing(Site(tmp_path)) as site:
-        yield site

@@ -39,8 +39,8 @@ def test_models_are_placed_replaced_loaded_on_demand_and_unloaded(site):
     assert site.words("red") == {"red"}
     assert "first.red was restarted (1 in all)" in (listed := site.muster("models", "list")) and "SIGKILL" in listed
 
-    second = site.join("second")
-    site.until_machines("first", "second")
+    second = site.join("second", "--ready-file", ready := site.folder / "ready")
+    wait_for(ready.exists)
     first.signal_all(signal.SIGKILL)
     assert site.ask("red").json()["muster"]["worker"] == "second.red"
     _, red = second.family()
@@ -55,6 +55,7 @@ def test_models_are_placed_replaced_loaded_on_demand_and_unloaded(site):
     assert site.ask("red").status_code == 404
     wait_for(lambda: is_gone(red) and not (site.folder / "second/state/models" / copy.name).exists())
     assert "Machine second has left" in site.muster("drain", "second") and second.process.wait(30) == 0
+    assert not ready.exists()
     assert "Traceback" not in first.output + second.output + site.controller.output
 
 
@@ -66,23 +67,23 @@ def test_a_real_model_is_downloaded_once_served_offline_and_given_new_weights(si
         return answer["choices"][0]["text"], answer["muster"]["worker"], cached
 
     site.start_controller()
-    with running_hub({"us/tiny": {path.name: path.read_bytes() for path in tiny_folder.iterdir()}}) as (
-        url,
-        downloaded,
-    ):
-        online = site.join("online", backend="auto", env={"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": url})
+    files = {path.name: path.read_bytes() for path in tiny_folder.iterdir()}
+    with running_hub({"us/tiny": files}) as (url, downloaded):
+        online = site.join("online", env={"HF_HUB_OFFLINE": "0", "HF_ENDPOINT": url})  # it only has to hold the files
         site.until_machines("online")
         assert site.admin("POST", "models", model_path="us/tiny", name="m", replicas=2).is_success
-        site.join("offline", backend="auto").until_output("through the cluster")
-        assert downloaded.count("model.safetensors") == 1
-    wait_for(lambda: site.model("m")["ready_replicas"] == 2)
-    old = site.sdk_for("online.m").completions.create(model="m", prompt="Once upon a time " * 20, max_tokens=8)
+        online.until_output("is serving")
+    assert downloaded.count("model.safetensors") == 1
+    site.join("offline", backend="auto").until_output("through the cluster").until_output("on the cpu backend")
     online.process.terminate()
     assert online.process.wait(30) == 0
-    assert reply() == (old.choices[0].text, "offline.m", 0) and reply()[2] > 0
+    old, worker, cached = reply()
+    assert (worker, cached) == ("offline.m", 0) and reply()[2] > 0
+    (copy,) = site.folder.glob("offline/state/models/*/model.safetensors")
+    assert copy.read_bytes() == files["model.safetensors"]
     assert not list((site.folder / "offline").glob("hub/**/*.safetensors"))
 
     damaged_copy(tiny_folder, site.folder / "next", "model.layers.0.mlp.down_proj.weight", 5)
     assert site.admin("POST", "update_weights", model="m", model_path="next").json()["success"]
     text, worker, cached = reply()
-    assert (worker, cached) == ("offline.m", 0) and text != old.choices[0].text
+    assert (worker, cached) == ("offline.m", 0) and text != old

@@ -51,8 +51,7 @@ def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
     gateway.process.terminate()
     assert gateway.process.wait(30) == 0
     assert site.muster("keys", "usage", "--csv").splitlines()[1].endswith(',"[red]m",3,3,12,0')
-    lines = [json.loads(line) for line in worker.output.splitlines()]
-    lines += [json.loads(line) for line in site.controller.output.splitlines() if line.startswith("{")]
+    lines = [json.loads(line) for line in (worker.output + site.controller.output).splitlines()]
     assert {line["logger"] for line in lines if line.get("request_id") == ids[0]} == {
         "gateway.accounts",
         "workers.session",

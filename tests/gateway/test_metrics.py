@@ -4,6 +4,9 @@ import logging
 import pytest
 
 from common import logs
+from common.reports import Event, Report, Totals
+from controller.events import Events
+from controller.traffic import Traffic
 from gateway.meters import INTER_TOKEN_BOUNDS, ModelMeter
 from tests.support.cluster import ADMIN, eventually, running_cluster
 from tests.support.metrics import metrics_in
@@ -76,3 +79,12 @@ def test_a_requests_traceback_leaves_out_its_text():
         "uvicorn.error", logging.ERROR, "", 0, "Failed", (), (raised.type, raised.value, raised.tb)
     )
     assert "ValueError" in (line := logs._TextFormatter().format(record)) and prompt not in line
+
+
+def test_a_sample_covers_its_whole_second_however_many_reports_came():
+    traffic = Traffic(events := Events())
+    for seconds, tokens in ((0, 0), (0.75, 100), (1, 100), (0.5, 50)):  # the last is late
+        totals, news = Totals(seconds=seconds, completion_tokens=tokens), [Event(0, "failover", "w", "")] * bool(tokens)
+        traffic.hear(Report(reporter="g", totals=totals, demand={}, spending={}, events=news))
+    traffic.sample()
+    assert traffic.history[-1]["completion_tokens_per_s"] == 100 and len(events.recent) == 1

@@ -29,7 +29,7 @@ class Parrot(BaseModelWorker):
     async def load(self):
         with Path(self.settings.model_path, "model.safetensors").open("rb") as weights:  # noqa: ASYNC230
             weights.seek(8 + int.from_bytes(weights.read(8), "little"))
-            self.word = weights.read(_WORD_BYTES).decode().strip()
+            self.word = weights.read(_WORD_BYTES).decode(errors="replace").strip()
         if self.word in ("broken", f"not-{self.settings.name}"):
             raise SetupError("These weights are broken.")
         return Capabilities(context_length=10_000, vocabulary="words")

@@ -67,6 +67,16 @@ class Agent:
             self._dialling = Dialling(self._spawn, self._contacts.controllers, dialer, self._serve_link)
             self._dialling.update()
 
+    @property
+    def is_ready(self) -> bool:
+        """It takes requests or models, and none of its models is at its first attempt to load."""
+        status = self._status()
+        if status.is_draining or (status.devices and not self._ages):
+            return False
+        if not status.devices:
+            return any(run.state in ("ready", "updating") for run in status.runs)
+        return not any(run.state in ("fetching", "loading") and not run.failures for run in status.runs)
+
     def drain(self) -> None:
         self.draining.set()
         for supervisor in self.runs.supervisors.values():
@@ -135,7 +145,8 @@ class Agent:
             case Upload():
                 await self.courier.upload(url, task)
             case Discard(digest):
-                await in_background(lambda: self._shelf.discard(digest))
+                if not self.runs.need(digest):
+                    await in_background(lambda: self._shelf.discard(digest))
             case Load():
                 if self.draining.is_set():
                     raise SetupError(f"{self._settings.name} is draining.")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -11,13 +12,19 @@ from common.sizes import readable_size
 from workers.files.survey import architecture_in, local_folders
 from workers.files.threads import in_background
 from workers.host.agent import Agent
+from workers.host.readiness import marking_ready
 from workers.settings import WorkerSettings
 
 logger = logging.getLogger(__name__)
 
 
 async def serve_model(
-    settings: WorkerSettings, draining: asyncio.Event, max_memory: int | None = None, *, asks_cluster: bool = True
+    settings: WorkerSettings,
+    draining: asyncio.Event,
+    max_memory: int | None = None,
+    ready_file: Path | None = None,
+    *,
+    asks_cluster: bool = True,
 ) -> None:
     """One model, of its own choosing. Returns once it has been drained, by a controller or by setting `draining`.
 
@@ -32,7 +39,7 @@ async def serve_model(
         if has_own_weights and settings.nnodes == 1:
             await agent.serve()
 
-    async with agent.courier.opened(), asyncio.TaskGroup() as tasks:
+    async with agent.courier.opened(), marking_ready(agent, ready_file), asyncio.TaskGroup() as tasks:
         if has_own_weights and asks_cluster:
             settings = await _with_clusters_copy(agent, settings)
         supervisor = agent.runs.name_own(settings)
@@ -42,13 +49,15 @@ async def serve_model(
             task.cancel()
 
 
-async def serve_machine(settings: WorkerSettings, draining: asyncio.Event, max_memory: int | None) -> None:
+async def serve_machine(
+    settings: WorkerSettings, draining: asyncio.Event, max_memory: int | None, ready_file: Path | None
+) -> None:
     """Whichever models a controller places on it, until it has been drained."""
     agent = Agent(settings, max_memory)
     await in_background(agent.devices.offer)
     offered = "; ".join(f"{device.name}, {readable_size(device.memory)}" for device in agent.devices.offered)
     logger.info("Machine %s is free for the models of `muster models add`: %s.", settings.name, offered)
-    async with agent.courier.opened(), asyncio.TaskGroup() as tasks:
+    async with agent.courier.opened(), marking_ready(agent, ready_file), asyncio.TaskGroup() as tasks:
         beside = [tasks.create_task(agent.serve()), tasks.create_task(_drain_when(draining, agent))]
         await _until(agent, lambda: agent.draining.is_set() and not agent.runs.supervisors)
         await asyncio.sleep(0.05)  # for the controllers to be told

@@ -7,6 +7,7 @@ import logging
 import re
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -62,6 +63,12 @@ class Runs:
         if worker not in self.supervisors:
             raise SetupError(f"{self._name} no longer runs the worker {worker}.")
         return self.supervisors[worker]
+
+    def need(self, digest: str) -> bool:
+        """Whether a worker that stays would load that copy again after a crash."""
+        staying = (each for each in self.supervisors.values() if each.status().state != "draining")
+        editions = (each.edition for each in staying)
+        return digest in (source.digest if source else Path(settings.model_path).name for settings, source in editions)
 
     async def prepare(self, worker: str, source: Source) -> None:
         folder = await self.find(worker).fetch(source)

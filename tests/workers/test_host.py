@@ -1,0 +1,64 @@
+"""What a free machine offers, and the file by which a probe knows that it is ready."""
+
+import os
+
+import pytest
+
+from common.errors import SetupError
+from common.machines import Load
+from common.manifests import Source
+from tests.support.cluster import eventually, worker_settings
+from workers.host.agent import Agent
+from workers.host.devices import Devices
+from workers.host.readiness import marking_ready
+
+GIB = 1 << 30
+
+
+@pytest.fixture
+def two_gpus(tmp_path, monkeypatch):
+    rows = "0, GPU-aaaa, NVIDIA L4, 20480, 10240", "1, GPU-bbbb, NVIDIA H100 80GB HBM3, 81920, 81000"
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\n" + "".join(f"echo '{row}'\n" for row in rows))
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def measured(max_memory=None, **settings):
+    (devices := Devices(worker_settings(**settings), max_memory)).offer()
+    return devices
+
+
+def test_each_gpu_is_a_device_and_a_model_takes_only_its_share(two_gpus):
+    small, large = (devices := measured()).offered
+    assert (small.name, small.memory, large.memory) == ("NVIDIA L4", 10 * GIB, 72 * GIB) and small.speed < large.speed
+    settings = devices.settings_for(Load("m", Source(path="p", files=()), "0", device=1, memory=18 * GIB), "w")
+    assert (settings.gpus, settings.gpu_memory_utilization) == ((1,), 0.25)
+
+
+def test_flags_and_the_environment_choose_the_devices(two_gpus, monkeypatch):
+    assert [(each.gpus, each.memory) for each in measured(tensor_parallel_size=2).offered] == [((0, 1), 20 * GIB)]
+    assert [(each.gpus, each.memory) for each in measured(GIB, gpus=(1,)).offered] == [((1,), GIB)]
+    assert [each.kind for each in measured(backend="cpu").offered] == ["cpu"]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-bb")
+    assert [(each.gpus, each.memory) for each in measured().offered] == [((0,), 72 * GIB)]
+    with pytest.raises(SetupError, match="needs as many GPUs, and there are 1"):
+        measured(tensor_parallel_size=2)
+
+
+async def test_the_ready_file_follows_the_machine_and_is_never_one_of_the_users(tmp_path):
+    class Machine:
+        is_ready = False
+
+    (path := tmp_path / "ready").touch()  # as a killed process leaves it
+    async with marking_ready(machine := Machine(), path):
+        assert not path.exists()
+        machine.is_ready = True
+        await eventually(path.exists)
+    assert not path.exists()
+
+    path.write_text("mine")
+    for bad, words in ((path, "holds something"), (tmp_path, "holds something"), (path / "below", "Cannot write")):
+        with pytest.raises(SetupError, match=words):
+            await marking_ready(Agent(worker_settings()), bad).__aenter__()
+    assert path.read_text() == "mine"
