@@ -1,4 +1,4 @@
-"""The commands. Those that serve HTTP import the server late, so that the others start sooner."""
+"""The commands. Each server imports its own parts late, so that the other commands start sooner."""
 
 import asyncio
 import dataclasses
@@ -34,7 +34,6 @@ from muster.flags import (
 from muster.signals import run_client, run_server
 from muster.verify.command import VerifyFlags, verify
 from muster.worker_settings import is_free_machine, with_port, worker_settings
-from workers.host.roles import serve_machine, serve_model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -184,12 +183,14 @@ def _launch_worker(
 
     Flags after `--` go to vllm serve.
     """
+    with importing_for_good():
+        from workers.host.roles import serve_machine, serve_model
     logs.apply()
     model = dataclasses.replace(model, vllm_arguments=context.meta[_REST])
 
     async def serve(closing: asyncio.Event) -> None:
         is_free, memory = is_free_machine(model, fastchat), size_of("--max-memory", machine.max_memory)
         settings = with_port(worker_settings(cluster, model, dial.urls(), is_free=is_free), fastchat)
-        await (serve_machine if is_free else serve_model)(settings, closing, memory)
+        await (serve_machine if is_free else serve_model)(settings, closing, memory, machine.ready_file)
 
     run_server(serve)
