@@ -1,6 +1,7 @@
 """Scored tokens, in the shapes of chat and of text completions."""
 
 import codecs
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Raw, json
@@ -10,11 +11,11 @@ from common.generation import Scored
 _LOWEST = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
 
-def chat_logprobs(tokens: list[Scored]) -> dict[str, Any]:
+def chat_logprobs(tokens: Sequence[Scored]) -> dict[str, Any]:
     return {"content": logprob_entries(tokens), "refusal": None}
 
 
-def logprob_entries(tokens: list[Scored]) -> list[Raw]:
+def logprob_entries(tokens: Sequence[Scored]) -> list[Raw]:
     # Encoded a token at a time: one call for a long reply would hold the interpreter lock for all of it.
     return [
         Raw(json.encode(_entry(scored.token, scored.logprob) | {"top_logprobs": [_entry(*top) for top in scored.top]}))
@@ -29,7 +30,7 @@ class TextLogprobs:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._characters = 0
 
-    def __call__(self, tokens: list[Scored]) -> dict[str, Any]:
+    def __call__(self, tokens: Sequence[Scored]) -> dict[str, Any]:
         return {
             "tokens": [_spelled(scored.token) for scored in tokens],
             "token_logprobs": [_finite(scored.logprob) for scored in tokens],

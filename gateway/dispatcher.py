@@ -180,7 +180,7 @@ class Dispatcher:
             model = self.fleet.models[job.request.model]
             model.reply_tokens += _REPLY_SMOOTHING * (max(delta.finish.completion_tokens, 1) - model.reply_tokens)
             if job.open_choices:
-                worker.recount()
+                worker.count_slots(job)
             else:
                 self._succeeded(worker, job)
 

@@ -1,7 +1,7 @@
 """A reply as the gateway holds it: what the caller has yet to read, and what another worker would need."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from common.generation import Delta, Finish, Progress, Request, Scored, Tokens, ToolCallDelta
@@ -16,8 +16,8 @@ class Update(NamedTuple):
     choice: int
     text: str
     reasoning: str
-    logprobs: list[Scored]
-    tool_calls: list[ToolCallDelta]
+    logprobs: Sequence[Scored]
+    tool_calls: Sequence[ToolCallDelta]
     finish: Finish | None
     deltas: list[Delta]  # for a dialect that keeps the order among those
 
@@ -118,7 +118,7 @@ class GenerationJob(Job):
             self.open_choices -= 1
         if is_news := delta.text or delta.finish or delta.logprobs or delta.tool_calls or delta.reasoning:
             self._unread.setdefault(choice, []).append(delta)
-            self.changed.set()
+            self.news.ring()
         if is_news or delta.token_ids:
             self.first_output_at = self.first_output_at or time.monotonic()
             self.reasoning_tokens += (len(delta.token_ids) or 1) if delta.reasoning else 0
@@ -156,6 +156,9 @@ def _lineage(worker: Capabilities | None) -> Hashable:
 
 
 def _joined(choice: int, deltas: list[Delta]) -> Update:
+    if len(deltas) == 1:  # as for any reader who keeps up
+        only = deltas[0]
+        return Update(choice, only.text, only.reasoning, only.logprobs, only.tool_calls, only.finish, deltas)
     return Update(
         choice,
         text="".join(delta.text for delta in deltas),

@@ -1,6 +1,5 @@
 """A request as the gateway holds it."""
 
-import asyncio
 import time
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from common.features import Answer, Query, Work, needs_of
 from common.generation import Progress, Request
 from common.messages import Ticket
 from common.status import Capabilities, WorkerStatus
+from gateway.bell import Bell
 from gateway.meters import UNMETERED
 from gateway.prefixes import Footprint
 
@@ -48,7 +48,7 @@ class Job:
         self.is_accepted = False  # this attempt
         self.needs_context_over: float = 0
         self.is_bulky = False  # writing its reply at one go would hold up the streams beside it
-        self.changed = asyncio.Event()
+        self.news = Bell()
         self.meter = UNMETERED  # its model's, once it is admitted
         self.tokens_made = 0  # by every attempt
         self._features = frozenset(self.needs)
@@ -125,11 +125,11 @@ class Job:
     def accept(self, worker: WorkerStatus, resolved: Request | None) -> None:
         self.served_by.append(worker)
         self.is_accepted = True
-        self.changed.set()
+        self.news.ring()
 
     def fail(self, problem: Problem) -> None:
         self.problem = problem
-        self.changed.set()
+        self.news.ring()
 
 
 class QueryJob(Job):
@@ -147,4 +147,4 @@ class QueryJob(Job):
     def complete(self, result: Answer) -> None:
         self.result, self.open_choices = result, 0
         self.is_bulky = isinstance(result, Embeddings) and sum(map(len, result.vectors)) > _BULKY_BYTES
-        self.changed.set()
+        self.news.ring()

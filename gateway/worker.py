@@ -25,7 +25,9 @@ class Worker:
         self.allowance = math.inf  # of requests to offer it; finite once another gateway has beaten us to its slots
         self.health = Health()
         self.assumed = _UNMEASURED  # the speeds to go by where it states none
+        self._slots: dict[Job, int] = {}
         self._unread: dict[Job, int] = {}  # prompt tokens of the jobs that have no token yet
+        self._unread_tokens = 0
         self.recount()
 
     def recount(self) -> None:
@@ -33,15 +35,12 @@ class Worker:
         status, stated, assumed = self.status, self.status.activity, self.assumed
         lone = 1 / (stated.decode_tokens_per_s or assumed.decode_tokens_per_s or 1)
         slowdown = DEFAULT_SLOWDOWN if stated.batch_slowdown is None else max(stated.batch_slowdown, _LEAST_SLOWDOWN)
-        self.in_flight = sum(
-            slots_held(len(job.progress), job.open_choices, status.limit) for job in self.jobs.values()
-        )
         self.has_room = self.allowance > 0 and self.in_flight < (1 if self.health.is_on_trial else status.limit)
         self.occupancy = min(self.in_flight + status.running_elsewhere, status.limit - 1)
         self.seconds_a_sequence = lone * slowdown
         self.seconds_a_step = lone + self.seconds_a_sequence * self.occupancy  # with one sequence more
         self.seconds_a_prompt_token = 1 / (stated.prefill_tokens_per_s or assumed.prefill_tokens_per_s or 1)
-        self.seconds_of_backlog = sum(self._unread.values()) * self.seconds_a_prompt_token
+        self.seconds_of_backlog = self._unread_tokens * self.seconds_a_prompt_token
         self.cost_a_prompt_token = self.seconds_a_prompt_token * (1 + _STALL_WEIGHT * self.occupancy)
         self.typical_seconds = self.seconds_of_backlog + _TYPICAL * (self.cost_a_prompt_token + self.seconds_a_step)
 
@@ -75,16 +74,26 @@ class Worker:
     def add(self, job: Job, cached_tokens: int) -> None:
         self.jobs[job.request.id] = job
         self._unread[job] = job.tokens_to_read - cached_tokens
+        self._unread_tokens += self._unread[job]
         self.allowance -= 1
         job.offered_at = time.monotonic()
+        self.count_slots(job)
+
+    def count_slots(self, job: Job) -> None:
+        """They are fewer once one of its choices has ended."""
+        held = slots_held(len(job.progress), job.open_choices, self.status.limit)
+        self.in_flight += held - self._slots.get(job, 0)
+        self._slots[job] = held
         self.recount()
 
     def has_read(self, job: Job) -> None:
-        if self._unread.pop(job, None) is not None:
+        if job in self._unread:
+            self._unread_tokens -= self._unread.pop(job)
             self.recount()
 
     def remove(self, job: Job) -> None:
         del self.jobs[job.request.id]
-        self._unread.pop(job, None)
+        self.in_flight -= self._slots.pop(job)
+        self._unread_tokens -= self._unread.pop(job, 0)
         self.allowance += not job.is_accepted
         self.recount()

@@ -1,8 +1,8 @@
 """Answering a caller from a job's events, as one body or as a stream, in any dialect."""
 
 import asyncio
-import contextlib
 import logging
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
@@ -11,11 +11,11 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from common import limits
 from common.errors import TOO_LONG, Problem, RequestError
 from common.messages import WORKER_HEADER
 from common.web import json_response
 from gateway.api.errors import in_callers_words
+from gateway.api.silence import SilenceWatch
 from gateway.dispatcher import Dispatcher
 from gateway.generation_job import GenerationJob, Update
 from gateway.job import Job
@@ -66,15 +66,6 @@ class _Reply(Response, ABC):
             pass
         self._job.fail(Problem(499, "caller_hung_up", "The caller hung up."))
 
-    async def _changes_within(self, seconds: float | None) -> bool:
-        changed = self._job.changed
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                await changed.wait()
-        has_changed = changed.is_set()
-        changed.clear()
-        return has_changed
-
     def _own_headers(self) -> list[tuple[bytes, bytes]]:
         worker = [(WORKER_HEADER.encode(), worker.name.encode()) for worker in self._job.served_by[:1]]
         return worker + self.raw_headers
@@ -89,7 +80,7 @@ class WholeReply(_Reply):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         job = self._job
         while not job.ended:
-            await self._changes_within(None)
+            await job.news.wait()
         if job.problem:
             raise RequestError(job.problem)
         response = json_response(await asyncio.to_thread(self._body) if job.is_bulky else self._body())
@@ -109,9 +100,17 @@ class StreamedReply(_Reply):
         self._dialect = dialect
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with asyncio.timeout(None) as deadline:
+            watch = SilenceWatch(on_quiet=self._job.news.wake, on_stall=lambda: deadline.reschedule(0))
+            try:
+                await self._stream(scope, send, watch)
+            finally:
+                watch.stop()
+
+    async def _stream(self, scope: Scope, send: Send, watch: SilenceWatch) -> None:
         job, dialect = self._job, self._dialect
         # The status line waits for a worker's word, so that a refusal is a true 4xx or 5xx.
-        has_news = await self._changes_within(limits.KEEP_ALIVE_SECONDS)
+        has_news = await job.news.wait()
         if job.problem and not job.served_by and not (self._streams_overflow and job.problem.code == TOO_LONG):
             raise RequestError(job.problem)
         headers = [
@@ -126,8 +125,9 @@ class StreamedReply(_Reply):
             body = dialect.events(job.read()) if has_news else dialect.keep_alive()
             if job.problem:
                 body += dialect.error_event(in_callers_words(scope, job.problem))
-            async with asyncio.timeout(limits.STALL_SECONDS):
-                await send({"type": "http.response.body", "body": body, "more_body": not ended})
+            watch.is_writing, watch.since = True, time.monotonic()
+            await send({"type": "http.response.body", "body": body, "more_body": not ended})
             if ended:
                 return
-            has_news = await self._changes_within(limits.KEEP_ALIVE_SECONDS)
+            watch.is_writing = False
+            has_news = await job.news.wait()

@@ -33,6 +33,8 @@ def every_height(packed, x):
 if __name__ == "__main__":
     for path in Path(sys.argv[1]).glob("*.npz"):
         saved = np.load(path)
-        packed = PackedLinear(saved["panels"], saved["starts"], int(saved["steps"]), int(saved["inputs"]), saved["bias"])
+        packed = PackedLinear(
+            saved["panels"], saved["starts"], int(saved["steps"]), int(saved["inputs"]), saved["bias"]
+        )
         np.save(path.with_suffix(".npy"), every_height(packed, saved["x"]))
     print(BYTE_DOT)

@@ -129,8 +129,7 @@ class Gateway:
         try:
             self.dispatcher.submit(job)
             while not job.ended:
-                await job.changed.wait()
-                job.changed.clear()
+                await job.news.wait()
                 text += "".join(update.text for update in job.read())
         except RequestError as refusal:
             job.problem = refusal.problem

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import ClassVar
 
 import msgspec
@@ -44,6 +45,8 @@ class OpenAIDialect(ABC):
         request = job.request
         self._is_scored = request.sampling.logprobs is not None
         self._envelope = {"id": f"{self.id_prefix}-{request.id}", "created": int(time.time()), "model": request.model}
+        self._head = self._envelope | {"object": self.chunk_object} | ({"usage": None} if include_usage else {})
+        self._frames: dict[int, tuple[bytes, bytes]] = {}  # by choice, once it has begun: what surrounds plain text
 
     @abstractmethod
     def _whole_choice(self, update: Update) -> Json: ...
@@ -51,6 +54,10 @@ class OpenAIDialect(ABC):
     @abstractmethod
     def _chunk_choices(self, update: Update) -> list[Json]:
         """One chunk is sent for each."""
+
+    @abstractmethod
+    def _text_choice(self, index: int, text: str) -> Json:
+        """What `_chunk_choices` gives for nothing but text, after a choice's first."""
 
     def keep_alive(self) -> bytes:
         return b": keep-alive\n\n"
@@ -64,7 +71,14 @@ class OpenAIDialect(ABC):
         }
 
     def events(self, updates: list[Update]) -> bytes:
-        head = self._envelope | {"object": self.chunk_object} | ({"usage": None} if self._include_usage else {})
+        if len(updates) == 1:  # nearly every token comes this way
+            choice, text, reasoning, logprobs, tool_calls, finish, _ = updates[0]
+            if (frame := self._frames.get(choice)) and not (reasoning or logprobs or tool_calls or finish):
+                return msgspec.json.encode(text).join(frame)
+        for update in updates:
+            if not (update.finish or self._is_scored or update.choice in self._frames):
+                self._frames[update.choice] = self._frame(update.choice)
+        head = self._head
         chunks = [head | {"choices": [choice]} for update in updates for choice in self._chunk_choices(update)]
         if self._job.open_choices or self._job.problem:
             return b"".join(map(_event, chunks))
@@ -75,6 +89,10 @@ class OpenAIDialect(ABC):
 
     def error_event(self, problem: Problem) -> bytes:
         return _event(error_body(problem))
+
+    def _frame(self, choice: int) -> tuple[bytes, bytes]:
+        before, _, after = _event(self._head | {"choices": [self._text_choice(choice, "")]}).rpartition(b'""')
+        return before, after
 
     def _whole_updates(self) -> list[Update]:
         return self._job.read()
@@ -97,6 +115,9 @@ class ChatDialect(OpenAIDialect):
     def __init__(self, job: GenerationJob, *, include_usage: bool) -> None:
         super().__init__(job, include_usage=include_usage)
         self._introduced: set[int] = set()
+
+    def _text_choice(self, index: int, text: str) -> Json:
+        return _choice(index, {"delta": {"content": text}})
 
     def _whole_choice(self, update: Update) -> Json:
         message: Json = {"role": "assistant", "content": update.text, "refusal": None} | _reasoning(update)
@@ -128,7 +149,7 @@ def _reasoning(update: Update) -> Json:
     return dict.fromkeys(("reasoning", "reasoning_content"), update.reasoning) if update.reasoning else {}
 
 
-def _tool_calls(pieces: list[ToolCallDelta]) -> dict[int, Json]:
+def _tool_calls(pieces: Sequence[ToolCallDelta]) -> dict[int, Json]:
     by_call = defaultdict(list)
     for piece in pieces:
         by_call[piece.index].append(piece)
@@ -155,6 +176,9 @@ class CompletionDialect(OpenAIDialect):
 
     def _chunk_choices(self, update: Update) -> list[Json]:
         return [self._whole_choice(update)]
+
+    def _text_choice(self, index: int, text: str) -> Json:
+        return _choice(index, {"text": text})
 
 
 class BestOfDialect(CompletionDialect):

@@ -80,7 +80,10 @@ class Engine:
             while self.waiting and len(self.running) < self.machine.slots:
                 self.running.append(stream := self.waiting.popleft())
                 stream.cached = stream.computed = self._cached(stream.prompt[:-1])
-            decoding, budget = sum(each.computed == len(each.prompt) for each in self.running), self.machine.prefill_chunk
+            decoding, budget = (
+                sum(each.computed == len(each.prompt) for each in self.running),
+                self.machine.prefill_chunk,
+            )
             for stream in self.running:
                 budget -= (share := min(budget, len(stream.prompt) - stream.computed))
                 stream.computed += share

@@ -142,7 +142,9 @@ async def test_a_flag_that_cannot_be_honoured_is_refused(folder, backend, settin
 
 async def test_a_draft_model_needs_the_same_tokenizer(intact, folder):
     path = folder / "tokenizer.json"
-    path.write_text(path.read_text().replace('"a":', '"\\u0000":').replace('"b":', '"a":').replace('"\\u0000":', '"b":'))
+    path.write_text(
+        path.read_text().replace('"a":', '"\\u0000":').replace('"b":', '"a":').replace('"\\u0000":', '"b":')
+    )
     with pytest.raises(SetupError, match="another tokenizer"):
         await load(intact, "cpu", draft_model=str(folder))
 

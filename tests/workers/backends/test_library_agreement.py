@@ -9,6 +9,7 @@ import torch
 from mlx_lm import convert
 from transformers import AutoConfig, AutoModelForImageTextToText
 
+from common.errors import SetupError
 from tests.support.cluster import worker_settings
 from tests.support.models import mlx_runner, new_sequence, reference_model, save_random_model, transformers_runner
 from workers.backends.mlx.loading import load_runner, read_model
