@@ -49,7 +49,7 @@ export function notice({ title, detail, tone = "bad" }, ...actions) {
   return h(
     "div.notice",
     { class: tone, role: tone === "busy" ? "status" : "alert" },
-    icon(tone === "busy" ? "loader-circle" : "triangle-alert"),
+    icon(tone === "busy" ? "loader-circle" : "triangle-exclamation-point"),
     h("div.notice-words", null, title && h("strong", null, title), detail && h("p", null, sentence(detail))),
     actions.some(Boolean) && h("div.notice-actions", null, actions),
   );
