@@ -51,10 +51,9 @@ function keyInput(attributes) {
 
 /** A form of one field, which says what is wrong with a key and keeps it for another try. */
 function keyForm(label, action, use) {
-  const input = keyInput({ required: true, "aria-label": label, placeholder: label });
-  const trouble = h("div");
   async function onsubmit(event) {
     event.preventDefault();
+    const [input, trouble] = [event.target.elements.key, event.target.lastChild];
     patch(trouble);
     try {
       await use(input.value.trim());
@@ -64,8 +63,9 @@ function keyForm(label, action, use) {
       input.select();
     }
   }
-  const row = h("div.key-row", null, input, button(action, null, { type: "submit", kind: "primary" }));
-  return h("form.key-form", { onsubmit, "data-live": true }, row, trouble);
+  const entry = keyInput({ required: true, "aria-label": label, placeholder: label });
+  const row = h("div.key-row", null, entry, button(action, null, { type: "submit", kind: "primary" }));
+  return h("form.key-form", { onsubmit, "data-key": label }, row, h("div", { "data-settled": true }));
 }
 
 export const apiKeyForm = () => keyForm("API key", "Use this key", useApiKey);

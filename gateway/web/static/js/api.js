@@ -55,25 +55,32 @@ export function admin(method, path, options) {
   return call(method, `admin/${path}`, { key: adminKey.value, ...options });
 }
 
-/** Calls `onChunk` with each chunk of a chat, and with the name of the worker that took it. */
-export async function streamChat(body, stop, onChunk) {
+/** Calls `onAccepted` with the name of the worker that took a chat, and then `onChunk` with each chunk. */
+export async function streamChat(body, stop, { onAccepted, onChunk }) {
   const hangUp = new AbortController();
   const signal = AbortSignal.any([stop, hangUp.signal]);
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
   const response = await request("v1/chat/completions", { method: "POST", key: apiKey.value, body: streamed, signal });
+  onAccepted(workerIn(response.headers));
   try {
     for await (const line of lines(response.body, () => hangUp.abort())) {
       if (line === "data: [DONE]") return;
       if (!line.startsWith("data: ")) continue;
       const chunk = JSON.parse(line.slice(6));
       if (chunk.error) throw new Problem(chunk.error);
-      onChunk(chunk, response.headers.get("x-muster-worker"));
+      onChunk(chunk);
     }
   } catch (error) {
     if (error instanceof Problem) throw error;
     hangUp.abort();
   }
   throw lost();
+}
+
+/** Null if the stream opened while the request still waited. */
+function workerIn(headers) {
+  const name = headers.get("x-muster-worker");
+  return name && decodeURIComponent(name);
 }
 
 async function* lines(body, onSilence) {

@@ -13,7 +13,7 @@ function openDrawer({ currentTarget }) {
   opener = currentTarget;
   document.body.classList.add("drawer-open");
   main.inert = true;
-  document.querySelector(".sidebar [aria-current]").focus();
+  document.querySelector(".sidebar a").focus();
 }
 
 export function closeDrawer() {

@@ -6,6 +6,7 @@ import { chatPage } from "./chat/page.js";
 import { clusterPage } from "./cluster/page.js";
 import { comparePage } from "./compare/page.js";
 import { main, mountFrame } from "./frame.js";
+import { refreshJoinCommand } from "./joining.js";
 import { refreshModels } from "./models.js";
 import { route, takeTicket } from "./router.js";
 import { sidebar } from "./sidebar.js";
@@ -31,3 +32,4 @@ function show({ page, id }) {
 route.watch(show);
 show(route.value);
 refreshModels();
+refreshJoinCommand();

@@ -46,4 +46,8 @@ export function preferredModel(...wishes) {
   return wishes.find((id) => findModel(id) || loading.includes(id)) ?? models[0]?.id ?? loading[0] ?? null;
 }
 
-export const takesPictures = (id) => findModel(id)?.features.includes("images") ?? false;
+/** A model that has yet to load for the first time gets the benefit of the doubt. */
+export function takesPictures(id) {
+  const features = findModel(id)?.features;
+  return Boolean(features && (features.includes("images") || !features.length));
+}

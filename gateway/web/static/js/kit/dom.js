@@ -31,6 +31,7 @@ export function svg(tag, attributes, ...children) {
 /**
  * Makes `parent` hold `children`, changing only what differs, so that focus, selection and scrolling outlive an update.
  * Rows are matched by `data-key`. An element with `data-live` has an owner that updates it: it is only put in place.
+ * One with `data-settled` keeps whatever it has come to hold.
  */
 export function patch(parent, ...children) {
   const wanted = listed(children).map((child) => (child instanceof Node ? child : new Text(child)));
@@ -69,6 +70,6 @@ function update(old, fresh) {
     else old.setAttribute(name, value);
   }
   for (const name of HANDLERS) if (old[name] !== fresh[name]) old[name] = fresh[name];
-  patch(old, [...fresh.childNodes]);
+  if (!fresh.hasAttribute("data-settled")) patch(old, [...fresh.childNodes]);
   return old;
 }

@@ -1,5 +1,8 @@
 // Values that views watch.
 
+// The format's version is in each name, so a release never misreads or overwrites what another stored.
+const PREFIX = "muster.v1.";
+
 export class Store {
   #watchers = new Set();
 
@@ -28,13 +31,13 @@ export class Remembered extends Store {
   constructor(name, fallback = null) {
     const read = () => {
       try {
-        return JSON.parse(localStorage.getItem(`muster.${name}`)) ?? fallback;
+        return JSON.parse(localStorage.getItem(PREFIX + name)) ?? fallback;
       } catch {
         return fallback;
       }
     };
     super(read());
-    this.#name = `muster.${name}`;
+    this.#name = PREFIX + name;
     addEventListener("storage", ({ key }) => {
       if (key === this.#name || key === null) super.set(read());
     });

@@ -69,6 +69,17 @@ export function numberField(label, name, attributes) {
   return field(label, h("input", { type: "number", name, min: 1, ...attributes }));
 }
 
+/** `tone` is `good`, `busy`, `warn` or `bad`; without one it is grey. */
+export function badge(label, tone) {
+  return h("span.badge", { class: tone }, label);
+}
+
+export function meter(label, share) {
+  const value = Math.round(Math.min(1, share) * 100);
+  const attributes = { role: "progressbar", "aria-label": label, "aria-valuenow": value };
+  return h("div.meter", attributes, h("div", { style: `width: ${value}%` }));
+}
+
 /** Enter, unless it picks a candidate in an input method. Safari ends the composition first, and gives code 229. */
 export function isPlainEnter(event) {
   return event.key === "Enter" && !event.shiftKey && !event.isComposing && event.keyCode !== 229;

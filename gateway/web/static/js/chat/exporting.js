@@ -1,0 +1,65 @@
+// Conversations as files: Markdown to read, and JSON, which holds every version and picture, and can be imported.
+
+import { newId } from "../kit/ids.js";
+import { download } from "../kit/transfer.js";
+import { SAMPLING_FIELDS } from "../talk/settings.js";
+import { branchOf } from "./conversation.js";
+
+const KIND = "muster-conversations";
+const FORMAT = 1;
+
+const fileName = (title) => title.replace(/[^\p{L}\p{N}]+/gu, "-").replace(/^-|-$/g, "") || "conversation";
+
+function sectionOf({ role, model, text, reasoning, pictures = [] }) {
+  const thought = reasoning && reasoning.trim().replace(/^/gm, "> ");
+  return [`## ${role === "user" ? "You" : model}`, ...pictures.map(({ url }) => `![](${url})`), thought, text];
+}
+
+export function exportMarkdown(conversation) {
+  const { title, settings } = conversation;
+  const system = settings.system ? ["## System prompt", settings.system] : [];
+  const parts = [`# ${title}`, ...system, ...branchOf(conversation).flatMap(sectionOf)];
+  download(`${fileName(title)}.md`, "text/markdown", `${parts.filter(Boolean).join("\n\n")}\n`);
+}
+
+export function exportJson(title, conversations) {
+  const text = JSON.stringify({ kind: KIND, format: FORMAT, conversations }, null, 2);
+  download(`${fileName(title)}.json`, "application/json", text);
+}
+
+const areTexts = (...values) => values.every((value) => typeof value === "string");
+const isPlain = (value) => value === null || typeof value !== "object";
+
+function isMessage({ id, role, text, pictures, model, reasoning, problem, facts }) {
+  if (!areTexts(id, text)) return false;
+  if (role === "user") return pictures.every(({ name, url }) => areTexts(name) && url.startsWith("data:image/"));
+  const isExplained = problem === null || areTexts(problem.title, problem.detail);
+  const { worker, firstWorker, backend, ...figures } = facts;
+  const areFigures = Object.values(figures).every((value) => ["number", "boolean"].includes(typeof value));
+  const areNames = [worker, firstWorker, backend].every((name) => !name || areTexts(name));
+  return role === "assistant" && areTexts(model, reasoning) && isExplained && areFigures && areNames;
+}
+
+function isConversation({ id, title, model, updated, settings, messages, leaf }) {
+  const seen = new Set([null]); // parents come first, which rules out a loop
+  const isTree = messages.every((each) => isMessage(each) && seen.has(each.parent) && !seen.has(each.id) && seen.add(each.id));
+  const isSampling = Object.entries(settings.sampling).every(([name, value]) => name in SAMPLING_FIELDS && isPlain(value));
+  const isNamed = areTexts(id, title, model, settings.system) && /^\w+$/.test(id);
+  return isNamed && Number.isFinite(updated) && isTree && seen.has(leaf) && isSampling;
+}
+
+/** The conversations of an exported file. One that differs from its namesake in `present` is kept beside it. */
+export async function imported(file, present) {
+  let content, isSound;
+  try {
+    content = JSON.parse(await file.text());
+    isSound = content.kind === KIND && content.conversations.every(isConversation);
+  } catch {
+    isSound = false; // not JSON, or something is missing from it
+  }
+  if (content?.kind === KIND && content.format > FORMAT) throw new Error(`${file.name} is from a newer Muster.`);
+  if (!isSound) throw new Error(`${file.name} is not a JSON export of Muster's conversations.`);
+  return content.conversations
+    .filter((each) => JSON.stringify(each) !== JSON.stringify(present.get(each.id)))
+    .map((each) => (present.has(each.id) ? { ...each, id: newId() } : each));
+}

@@ -1,0 +1,68 @@
+// What the controller says, kept current while the cluster page is on show.
+
+import { signInTrouble } from "../access.js";
+import { admin, adminKey } from "../api.js";
+import { refreshJoinCommand } from "../joining.js";
+import { poll } from "../kit/poll.js";
+import { Store } from "../kit/store.js";
+import { route } from "../router.js";
+
+export const HISTORY_SECONDS = 600;
+export const USAGE_DAYS = 30;
+
+const NOTHING = { status: null, history: [], keys: null, usage: [], problem: null };
+
+/** After a failure it holds what was last heard, and the `problem`. */
+export const cluster = new Store(NOTHING);
+
+let heardAt = -Infinity;
+
+export function usageSince() {
+  return new Date(Date.now() - (USAGE_DAYS - 1) * 86_400_000).toISOString().slice(0, 10);
+}
+
+/** Only the samples that we lack are fetched. */
+async function readStatus() {
+  const askedAt = Date.now();
+  const seconds = Math.max(2, Math.min(HISTORY_SECONDS, Math.ceil((askedAt - heardAt) / 1000) + 2));
+  const status = await admin("GET", `status?history=${seconds}`);
+  const older = cluster.value.history.filter(({ time }) => time < status.history[0]?.time);
+  heardAt = askedAt;
+  return { status, history: [...older, ...status.history].slice(-HISTORY_SECONDS), problem: null };
+}
+
+async function readKeys() {
+  const asked = [admin("GET", "keys"), admin("GET", `usage?since=${usageSince()}`), refreshJoinCommand()];
+  const [{ keys }, { usage }] = await Promise.all(asked);
+  return { keys, usage };
+}
+
+function polled(read, milliseconds) {
+  async function ask() {
+    const key = adminKey.value;
+    if (!key || route.value.page !== "cluster") return;
+    const news = await read().catch((problem) => ({ problem }));
+    if (key !== adminKey.value) return;
+    if (news.problem?.status !== 401) return cluster.set({ ...cluster.value, ...news });
+    signInTrouble.set("The admin key that this browser had is no longer accepted.");
+    adminKey.set(null);
+  }
+  return poll(ask, () => milliseconds);
+}
+
+const refreshers = [polled(readStatus, 1000), polled(readKeys, 4000)];
+
+export const refreshCluster = () => Promise.all(refreshers.map((refresh) => refresh()));
+
+/** Resolves once the page shows the change. */
+export async function change(method, path, body) {
+  const answer = await admin(method, path, { body });
+  await refreshCluster();
+  return answer;
+}
+
+adminKey.watch(() => {
+  heardAt = -Infinity;
+  cluster.set(NOTHING);
+  refreshCluster();
+});

@@ -1,0 +1,66 @@
+import { adminKeyForm, signInTrouble } from "../access.js";
+import { adminKey } from "../api.js";
+import { topBar } from "../frame.js";
+import { joinShown } from "../joining.js";
+import { h, patch } from "../kit/dom.js";
+import { paced } from "../kit/paced.js";
+import { badge, blank, button, notice } from "../kit/widgets.js";
+import { explain } from "../problems.js";
+import { eventSection } from "./events.js";
+import { cluster, refreshCluster } from "./feed.js";
+import { keySection } from "./keys.js";
+import { modelSection } from "./models.js";
+import { lookingAt, trafficSection } from "./traffic.js";
+import { workerSections } from "./workers.js";
+
+const SIGNING_IN =
+  "Open the link that `muster up` printed, or enter the admin key. " +
+  "It is in the controller's state folder, by default in `~/.local/state/muster/admin-key`.";
+
+function signInPrompt() {
+  const trouble = signInTrouble.value && notice({ detail: signInTrouble.value, tone: "warn" });
+  return h("div.opening", null, blank("key-round", "Sign in to see the cluster", SIGNING_IN, trouble, adminKeyForm()));
+}
+
+function troubleNotice({ problem, status }) {
+  const { title, detail } = explain(problem);
+  return notice({ title, detail: `${detail} This page keeps trying${status ? ", and shows what it last heard" : ""}.` });
+}
+
+function overview({ status, history, keys, usage, problem }) {
+  if (!status) return !problem && notice({ detail: "Asking the controller.", tone: "busy" });
+  const [traffic, workers] = [trafficSection(history), workerSections(status)];
+  return [
+    status.workers.length || status.machines.length ? [traffic, workers] : [workers, traffic],
+    modelSection(status),
+    eventSection(status),
+    keys && keySection(keys, usage),
+  ];
+}
+
+export function clusterPage() {
+  const [tools, body] = [h("div.top-tools"), h("div.cluster-body")];
+  const element = h("div.page.cluster", null, topBar(h("h1", null, "Cluster"), tools), body);
+
+  function draw() {
+    if (element.hidden) return;
+    const { problem, status } = cluster.value;
+    if (!adminKey.value) {
+      patch(tools);
+      return patch(body, signInPrompt());
+    }
+    const signOut = button("Sign out", () => adminKey.set(null), { symbol: "log-out", "data-key": "out" });
+    patch(tools, problem ? badge("offline", "bad") : status && badge("live", "good"), signOut);
+    patch(body, h("div.overview", null, problem && troubleNotice(cluster.value), overview(cluster.value)));
+  }
+
+  function show() {
+    document.title = "Cluster · Muster";
+    draw();
+    refreshCluster();
+  }
+
+  const redraw = paced(draw);
+  for (const store of [cluster, signInTrouble, joinShown, lookingAt]) store.watch(redraw);
+  return { element, show };
+}

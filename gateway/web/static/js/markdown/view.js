@@ -1,0 +1,60 @@
+// Markdown that grows. Only a block that has changed is drawn again.
+
+import { h, patch } from "../kit/dom.js";
+import { CodeView } from "./code.js";
+import { blocksOf } from "./parse.js";
+import { sanitised } from "./sanitise.js";
+
+function elementsOf(html) {
+  const fragment = sanitised(html);
+  for (const link of fragment.querySelectorAll("a[href]")) Object.assign(link, { target: "_blank", rel: "noreferrer" });
+  for (const table of fragment.querySelectorAll("table")) table.tabIndex = 0; // so that keys can scroll it
+  for (const code of fragment.querySelectorAll("pre > code")) {
+    const view = new CodeView();
+    view.show(code.className.replace(/^language-/, ""), code.textContent.replace(/\n$/, ""));
+    code.parentNode.replaceWith(view.element);
+  }
+  return [...fragment.childNodes];
+}
+
+class ProseBlock {
+  element = h("div", { "data-live": true });
+  #html = null;
+
+  show({ html }) {
+    if (html !== this.#html) patch(this.element, elementsOf(html));
+    this.#html = html;
+  }
+}
+
+class CodeBlock {
+  #view = new CodeView();
+  #shown = {};
+  element = h("div", { "data-live": true }, this.#view.element);
+
+  show({ language, code }, isGrowing) {
+    const shown = this.#shown;
+    if (language === shown.language && code === shown.code && isGrowing === shown.isGrowing) return;
+    this.#view.show(language, code, isGrowing);
+    this.#shown = { language, code, isGrowing };
+  }
+}
+
+export class MarkdownView {
+  element = h("div.markdown", { "data-live": true, dir: "auto" });
+  #views = [];
+  #text = "";
+  #isGrowing = false;
+
+  show(text, isGrowing) {
+    if (text === this.#text && isGrowing === this.#isGrowing) return;
+    [this.#text, this.#isGrowing] = [text, isGrowing];
+    this.#views = blocksOf(text).map((block, index, blocks) => {
+      const Kind = "code" in block ? CodeBlock : ProseBlock;
+      const view = this.#views[index] instanceof Kind ? this.#views[index] : new Kind();
+      view.show(block, isGrowing && index === blocks.length - 1);
+      return view;
+    });
+    patch(this.element, this.#views.map(({ element }) => element));
+  }
+}

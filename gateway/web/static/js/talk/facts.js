@@ -1,0 +1,35 @@
+// What stands under a reply: who wrote it, how fast, and anything unusual about it.
+
+import { h } from "../kit/dom.js";
+import { count, duration, plural, rate } from "../kit/format.js";
+import { icon } from "../kit/widgets.js";
+
+const fact = (symbol, words, title) => h("li", { title }, icon(symbol), h("span", null, words));
+const remark = (symbol, words) => h("li.remark", null, icon(symbol), h("span", null, words));
+
+function move({ firstWorker, worker, moves }) {
+  const from = firstWorker && firstWorker !== worker ? ` from ${firstWorker}` : "";
+  return `Moved${from} to ${worker} mid-reply${moves > 1 ? `, in ${moves} moves` : ""}`;
+}
+
+function whyItEnded({ ending, text, facts }) {
+  if (ending === null) return "Interrupted: the page was closed before the reply ended";
+  if (ending === "stopped") return "Stopped";
+  if (ending === "length") return `Cut off at ${facts.isAtMaxTokens ? "your limit of tokens" : "the end of the context"}`;
+  return ending !== "failed" && !text && "The model ended without an answer";
+}
+
+export function factsOf(reply) {
+  const { worker, backend, moves, firstTokenSeconds, tokensPerSecond, tokens, promptTokens } = reply.facts;
+  const ending = whyItEnded(reply);
+  return h(
+    "ul.facts",
+    { "aria-label": "About this reply" },
+    worker && fact("server", backend ? `${worker} · ${backend}` : worker, "Worker and backend"),
+    firstTokenSeconds > 0 && fact("timer", `${duration(firstTokenSeconds)} to first token`),
+    tokens > 0 && fact("gauge", `${rate(tokensPerSecond)} tokens/s`),
+    tokens > 0 && fact("message-square", plural(tokens, "token"), `After a prompt of ${count(promptTokens)}`),
+    moves > 0 && remark("arrow-right-left", move(reply.facts)),
+    ending && remark("info", ending),
+  );
+}

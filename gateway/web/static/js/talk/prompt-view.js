@@ -1,0 +1,11 @@
+import { h } from "../kit/dom.js";
+
+/** What the user sent, exactly as typed. */
+export function promptBubble({ text, pictures }) {
+  return h(
+    "div.bubble",
+    null,
+    pictures.length > 0 && h("div.pictures", null, pictures.map(({ url, name }) => h("img", { src: url, alt: name }))),
+    text && h("p", { dir: "auto" }, text),
+  );
+}

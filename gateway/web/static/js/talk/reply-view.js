@@ -1,0 +1,46 @@
+import { h, patch } from "../kit/dom.js";
+import { duration } from "../kit/format.js";
+import { copyButton, icon, notice } from "../kit/widgets.js";
+import { MarkdownView } from "../markdown/view.js";
+import { catalog } from "../models.js";
+import { factsOf } from "./facts.js";
+import { isEmpty, isRunning } from "./reply.js";
+
+function waitingFor({ model, facts }) {
+  if (catalog.value.loading.includes(model)) return "Waiting for the model to load";
+  return facts.worker ? "Reading the prompt" : "Waiting for a worker";
+}
+
+/** `actions` and `remedy` give the buttons under it: once it has ended, and if it has failed. */
+export function replyView(reply, { actions, remedy }) {
+  const [thought, answer] = [new MarkdownView(), new MarkdownView()];
+  const summary = h("summary");
+  const reasoning = h("details.reasoning", { "data-live": true, ontoggle: draw }, summary, thought.element);
+  const element = h("article.reply", { "data-live": true, "aria-label": `Reply from ${reply.model}` });
+
+  function drawReasoning(isThinking) {
+    const words = isThinking ? "Thinking…" : `Thought for ${duration(reply.facts.reasoningSeconds ?? 0)}`;
+    patch(summary, icon("brain"), words, icon("chevron-right"));
+    if (reasoning.open) thought.show(reply.reasoning, isThinking);
+  }
+
+  function draw() {
+    const isOpen = isRunning(reply);
+    if (reply.reasoning) drawReasoning(isOpen && !reply.text);
+    answer.show(reply.text, isOpen);
+    element.ariaBusy = String(isOpen);
+    const waiting = h("p.waiting", null, h("span.pulse"), isEmpty(reply) && h("span.late", null, waitingFor(reply)));
+    patch(
+      element,
+      h("h2.reply-model", null, reply.model),
+      reply.reasoning && reasoning,
+      answer.element,
+      reply.problem && notice(reply.problem, remedy()),
+      isOpen ? waiting : [factsOf(reply), h("div.actions", null, actions(copyOf(reply)))],
+    );
+  }
+
+  return { element, draw };
+}
+
+const copyOf = ({ text }) => text && copyButton("Copy the reply", text);
