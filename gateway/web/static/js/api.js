@@ -61,7 +61,7 @@ export async function streamChat(body, stop, { onAccepted, onChunk }) {
   const signal = AbortSignal.any([stop, hangUp.signal]);
   const streamed = { ...body, stream: true, stream_options: { include_usage: true } };
   const response = await request("v1/chat/completions", { method: "POST", key: apiKey.value, body: streamed, signal });
-  onAccepted(workerIn(response.headers));
+  onAccepted(response.headers.get("x-muster-worker")); // null if the stream opened while the request still waited
   try {
     for await (const line of lines(response.body, () => hangUp.abort())) {
       if (line === "data: [DONE]") return;
@@ -75,12 +75,6 @@ export async function streamChat(body, stop, { onAccepted, onChunk }) {
     hangUp.abort();
   }
   throw lost();
-}
-
-/** Null if the stream opened while the request still waited. */
-function workerIn(headers) {
-  const name = headers.get("x-muster-worker");
-  return name && decodeURIComponent(name);
 }
 
 async function* lines(body, onSilence) {

@@ -1,0 +1,57 @@
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+from playwright.sync_api import Browser, expect, sync_playwright
+
+from tests.support.browsing import API_KEY, HOSTILE, HOSTILE_MODEL, Tab, WebSite
+from tests.support.chromium import find_chromium
+
+_PATIENCE_MILLISECONDS = 60_000  # for a machine that is busy with other tests
+
+
+@pytest.fixture(scope="package")
+def browser() -> Iterator[Browser]:
+    expect.set_options(timeout=_PATIENCE_MILLISECONDS)
+    with sync_playwright() as playwright:
+        chromium = find_chromium(playwright) or pytest.fail("There is no Chromium. Run scripts/setup-chromium.")
+        with contextlib.closing(playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])) as browser:
+            yield browser
+
+
+@pytest.fixture(scope="package")
+def shared(tmp_path_factory: pytest.TempPathFactory) -> Iterator[WebSite]:
+    """`mimic` takes pictures. The other model has one slot, and markup for a name, a backend and a device."""
+    with contextlib.closing(WebSite(tmp_path_factory.mktemp("web"))) as site:
+        site.start_controller("--api-keys", API_KEY, "--max-queue", "1")
+        site.add_mimic("first", "mimic", features="images")
+        site.add_mimic("second", HOSTILE_MODEL, "--limit-worker-concurrency", 1, label=HOSTILE)
+        for name in ("first", "second"):
+            site.until_state(name, "ready")
+        yield site
+
+
+@pytest.fixture
+def own(tmp_path: Path) -> Iterator[WebSite]:
+    """For a test that needs a cluster to itself."""
+    with contextlib.closing(WebSite(tmp_path)) as site:
+        yield site
+
+
+@pytest.fixture
+def tab(browser: Browser) -> Iterator[Tab]:
+    """Whatever the test, the console must stay clean, and no request may leave this machine or name a key."""
+    with contextlib.closing(browser.new_context(permissions=["clipboard-read", "clipboard-write"])) as context:
+        context.set_default_timeout(_PATIENCE_MILLISECONDS)
+        yield (tab := Tab(context.new_page()))
+        assert tab.complaints == []
+        assert [address for address in tab.addresses if not address.startswith("http://127.0.0.1:")] == []
+        assert [address for address in tab.addresses if API_KEY in address or "muster-" in address] == []
+
+
+@pytest.fixture
+def chat(tab: Tab, shared: WebSite) -> Tab:
+    tab.open(shared.url, api_key=API_KEY, admin_key=shared.admin_key, model="mimic")
+    expect(tab.heading("What is on your mind?")).to_be_visible()
+    return tab
