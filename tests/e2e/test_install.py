@@ -50,6 +50,9 @@ def test_installed(machine, tiny_folder, tmp_path, origin):
         machine.start(environment / "bin/launch-worker", "--model-path", tiny_folder).until_output("is serving")
     reply = machine.sdk().completions.create(model=str(tiny_folder), prompt="Hi", max_tokens=3)
     assert reply.usage.completion_tokens == 3
+    assert "<title>Muster</title>" in machine.http.get("/").text
+    for file in filter(Path.is_file, (static := ROOT / "gateway/web/static").rglob("*")):
+        assert machine.http.get(f"/web/{file.relative_to(static)}").content == file.read_bytes(), file
 
 
 @pytest.mark.parametrize(

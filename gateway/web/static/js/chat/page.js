@@ -130,7 +130,7 @@ export function chatPage() {
     }
     if (wanted !== conversation) open(wanted);
     draw();
-    view.composer.focus();
+    view.focus();
   }
 
   conversations.watch(() => {

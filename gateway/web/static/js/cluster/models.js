@@ -16,7 +16,7 @@ function openAddition(hasMachines) {
     await change("POST", "models", { ...filledIn(fields, ["aliases"]), on_demand: "on_demand" in fields });
     refreshModels();
   }
-  const waits = "No free machine has joined, so the model will wait for one. The command is under “Add a machine”.";
+  const waits = "No free machine has joined, so the model will wait for one. This page has the command that adds one.";
   openDialog({
     title: "Add a model",
     body: [

@@ -11,7 +11,7 @@ import { cluster, refreshCluster } from "./feed.js";
 import { keySection } from "./keys.js";
 import { modelSection } from "./models.js";
 import { lookingAt, trafficSection } from "./traffic.js";
-import { workerSections } from "./workers.js";
+import { joiningSection, noWorkersSection, workerSections } from "./workers.js";
 
 const SIGNING_IN =
   "Open the link that `muster up` printed, or enter the admin key. " +
@@ -29,11 +29,14 @@ function troubleNotice({ problem, status }) {
 
 function overview({ status, history, keys, usage, problem }) {
   if (!status) return !problem && notice({ detail: "Asking the controller.", tone: "busy" });
-  const [traffic, workers] = [trafficSection(history), workerSections(status)];
+  const isEmpty = !status.workers.length && !status.machines.length;
   return [
-    status.workers.length || status.machines.length ? [traffic, workers] : [workers, traffic],
-    modelSection(status),
+    isEmpty && noWorkersSection(),
+    trafficSection(history),
+    workerSections(status),
     eventSection(status),
+    modelSection(status),
+    !isEmpty && joiningSection(),
     keys && keySection(keys, usage),
   ];
 }

@@ -3,7 +3,7 @@
 import { joinCommand } from "../joining.js";
 import { askFirst } from "../kit/dialog.js";
 import { h } from "../kit/dom.js";
-import { compact, count, duration, percent, rate, size } from "../kit/format.js";
+import { compact, count, percent, rate, size } from "../kit/format.js";
 import { button, icon, meter, sentence } from "../kit/widgets.js";
 import { change } from "./feed.js";
 import { section, stateBadge } from "./parts.js";
@@ -40,7 +40,7 @@ function activity(worker) {
   const { state, running, limit, used_tokens: used, max_total_tokens: room } = worker;
   if (state === "loading") return h("p.muted", null, "Loading its model.");
   if (state === "lost") {
-    const silence = `Last heard from ${duration(worker.last_heartbeat_s)} ago. It rejoins by itself if it comes back.`;
+    const silence = `Last heard from ${count(worker.last_heartbeat_s)} s ago. It rejoins by itself if it comes back.`;
     return h("p.muted", null, silence);
   }
   return [
@@ -73,12 +73,13 @@ function machineCard(machine) {
 const joining = (title) => h("div.card.joining", null, title, h("p", null, sentence(JOINING)), joinCommand());
 
 export function workerSections({ workers, machines }) {
-  if (!workers.length && !machines.length) return section("Workers", {}, joining(h("h3", null, "No workers yet")));
   const ready = workers.filter(({ state }) => state === "ready").length;
   const note = `${ready} of ${workers.length} ready`;
   return [
     workers.length > 0 && section("Workers", { note }, h("div.cards", null, workers.map(workerCard))),
     machines.length > 0 && section("Free machines", {}, h("div.cards", null, machines.map(machineCard))),
-    section("Add a machine", {}, joining()),
   ];
 }
+
+export const noWorkersSection = () => section("Workers", {}, joining(h("h3", null, "No workers yet")));
+export const joiningSection = () => section("Add a machine", {}, joining());

@@ -33,7 +33,7 @@ export function comparePage() {
   const [list, tools] = [h("div.thread"), h("div.top-tools")];
   const placeholder = "Write a prompt for both";
   const view = stage({ label: "Comparisons", content: list, placeholder, redraw: draw, onSend, onStop });
-  const choices = h("div.sides.pickers", null, pickers.map((picker) => picker.element));
+  const choices = h("div.pickers", null, h("div.sides", null, pickers.map((picker) => picker.element)));
   const element = h("div.page.compare", null, topBar(h("h1", null, "Compare"), tools), choices, view.element);
 
   async function onSend(draft) {
@@ -75,7 +75,7 @@ export function comparePage() {
   function show() {
     document.title = "Compare · Muster";
     draw();
-    view.composer.focus();
+    view.focus();
   }
 
   wishes.watch(draw);

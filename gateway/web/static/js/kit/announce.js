@@ -8,7 +8,9 @@ document.body.append(spoken, shown);
 
 /** Only to a screen reader. */
 export function announce(words) {
-  spoken.replaceChildren(h("p", null, words));
+  const note = h("p", null, words);
+  spoken.replaceChildren(note);
+  setTimeout(() => note.remove(), 5000); // or a search of the page would find it
 }
 
 export function toast(words) {

@@ -36,7 +36,8 @@ export function copyButton(label, text) {
 
 /** A line to copy. `shown` may hide a secret that is in it. */
 export function snippet(label, text, { shown = text, extra } = {}) {
-  return h("div.snippet", null, h("code", null, shown), extra, copyButton(label, text));
+  const words = shown.split(" ").map((word, index) => [index > 0 && " ", h("span", null, word)]); // unbroken at hyphens
+  return h("div.snippet", null, h("code", null, words), extra, copyButton(label, text));
 }
 
 /** One of the server's messages, which set commands in backquotes. */

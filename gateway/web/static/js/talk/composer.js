@@ -53,6 +53,7 @@ export class Composer {
     };
     this.element = h("div.composer", null, this.#above, this.#input, this.#tools, this.#chooser);
     this.draft.watch(() => this.#draw());
+    addEventListener("resize", () => fitToText(this.#input));
   }
 
   /** Without this, a file that is dropped on `area` would replace the page. */

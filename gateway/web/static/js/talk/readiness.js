@@ -9,6 +9,7 @@ import { catalog } from "../models.js";
 import { explain } from "../problems.js";
 
 const STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct";
+const KEY_NEEDED = "The cluster's admin can make you one, with `muster keys create NAME`.";
 const LOADING = "You can send a message now, and it will be answered once the model is ready.";
 
 /** `{symbol, title, detail, tone, more, action}`, or null if nothing does. */
@@ -23,7 +24,7 @@ function obstacle(model) {
     return {
       symbol: "key-round",
       title: "An API key is needed",
-      detail: problem ? explain(problem).detail : "Its admin can give you one: `muster keys create NAME` makes it.",
+      detail: problem ? explain(problem).detail : KEY_NEEDED,
       tone: "warn",
       more: () => [apiKeyForm(), own()],
       action: () => [button("Enter a key", openApiKeyDialog), own()],

@@ -19,7 +19,8 @@ export function replyView(reply, { actions, remedy }) {
   const element = h("article.reply", { "data-live": true, "aria-label": `Reply from ${reply.model}` });
 
   function drawReasoning(isThinking) {
-    const words = isThinking ? "Thinking…" : `Thought for ${duration(reply.facts.reasoningSeconds ?? 0)}`;
+    const seconds = reply.facts.reasoningSeconds;
+    const words = isThinking ? "Thinking…" : `Thought for ${seconds >= 1 ? duration(seconds) : "a moment"}`;
     patch(summary, icon("brain"), words, icon("chevron-right"));
     if (reasoning.open) thought.show(reply.reasoning, isThinking);
   }

@@ -6,7 +6,7 @@ import { h, patch } from "../kit/dom.js";
 import { Store } from "../kit/store.js";
 import { button, iconButton, notice } from "../kit/widgets.js";
 import { catalog } from "../models.js";
-import { Composer } from "./composer.js";
+import { Composer, isBlank } from "./composer.js";
 import { obstacleNotice, obstaclePage } from "./readiness.js";
 import { scroller } from "./scroller.js";
 import { defaultSettings } from "./settings.js";
@@ -28,11 +28,20 @@ export function stage({ label, content, redraw, ...composing }) {
     return notice(problem, problem.code !== "context_length_exceeded" && retry, dismiss);
   }
 
+  const keyInput = () => opening.querySelector("input");
+
+  /** A pasted key must land in its own field, and not in a message. */
+  function focus() {
+    ((isBlank(composer.draft.value) && keyInput()) || composer).focus();
+  }
+
   /** `greeting` is given while nothing has been said. */
   function show({ model, greeting, remark, ...state }) {
     opening.hidden = !greeting;
     pane.element.hidden = Boolean(greeting);
+    const askedBefore = keyInput();
     patch(opening, greeting && (obstaclePage(model) ?? (model && greeting)));
+    if (keyInput() !== askedBefore) focus();
     const isObstructed = ["failed", "locked"].includes(catalog.value.state);
     const problem = isObstructed && LASTING.includes(refusal.value?.code) ? null : refusal.value;
     patch(notices, !greeting && obstacleNotice(model), remark, problem && refusalNotice(problem));
@@ -41,5 +50,5 @@ export function stage({ label, content, redraw, ...composing }) {
 
   composer.takeDrops(element);
   for (const store of [catalog, adminKey, joinShown, defaultSettings, refusal]) store.watch(() => redraw());
-  return { element, composer, refusal, follow: pane.follow, show };
+  return { element, composer, refusal, focus, follow: pane.follow, show };
 }
