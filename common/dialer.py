@@ -70,10 +70,11 @@ class Dialer:
             delay = min(2 * delay, _LONGEST_DELAY_SECONDS)
 
     async def _dial(self) -> ClientConnection | None:
+        offered = self._caller.headers()
         try:
             connection = await connect(
                 f"ws{self._url.removeprefix('http')}{self._path}",
-                additional_headers=self._caller.headers() | {PROTOCOL_HEADER: str(PROTOCOL_VERSION)},
+                additional_headers=offered | {PROTOCOL_HEADER: str(PROTOCOL_VERSION)},
                 ssl=self._caller.trust(self._url) if self._url.startswith("https") else None,
                 proxy=None,
                 compression=None,
@@ -82,7 +83,8 @@ class Dialer:
                 open_timeout=5,
             )
         except InvalidStatus as answer:
-            await self._refused(answer.response.status_code, bytes(answer.response.body))
+            if self._caller.headers() == offered:  # a controller that starts with us makes its secrets as we dial
+                await self._refused(answer.response.status_code, bytes(answer.response.body))
             return None
         except (OSError, EOFError, WebSocketException) as error:
             trouble, remedy = "away", f"Start it, or correct {self._address_flag}"

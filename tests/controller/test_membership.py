@@ -2,7 +2,9 @@ import asyncio
 
 import pytest
 
+from common import dialer
 from common.errors import SetupError
+from common.secrets import SecretStore
 from controller import registry
 from tests.support.cluster import JOIN_TOKEN, ScriptedWorker, error_of, eventually, running_cluster, worker_settings
 from tests.support.processes import free_port
@@ -59,6 +61,16 @@ async def test_a_wrong_token_is_final(cluster):
     with pytest.raises(SetupError, match="--join-token"):
         await cluster.start_worker(join_token="guess", loading=True).task
     assert await cluster.listed() == {}
+
+
+async def test_a_token_that_is_made_while_the_worker_dials_is_tried_next(cluster, tmp_path, monkeypatch):
+    def connect_as_the_controller_starts(*arguments, connect=dialer.connect, **options):
+        SecretStore(tmp_path).adopt("join-token", JOIN_TOKEN)
+        return connect(*arguments, **options)
+
+    monkeypatch.setattr(dialer, "connect", connect_as_the_controller_starts)
+    await cluster.add_worker(name="early", join_token=None, state_dir=str(tmp_path))
+    await until_state(cluster, "early", "ready")
 
 
 async def test_a_member_outlasts_a_changed_token(caplog):
