@@ -142,7 +142,7 @@ def test_conversations_of_a_newer_format_are_left_alone(chat):
 
 
 def test_a_long_reply_redraws_only_its_end_and_follows_until_the_user_scrolls_up(chat, shared):
-    prose, code = "A line of *prose* in a paragraph.\n\n" * 200, "total = total + 1\n" * 200
+    prose, code = "A line of *prose* in a paragraph.\n\n" * 260, "total = total + 1\n" * 200
     chat.send(f"{prose}```python\n{code}[[long]]{code}[[longer]]```\n\nThe end.")
     pane, lines = chat.section("Conversation"), chat.answer.locator(".hljs-number")
     expect(lines).to_have_count(200)
@@ -223,7 +223,7 @@ def test_the_keyboard_alone_will_do_on_a_narrow_screen(chat):
     tab_to(chat.button("Delete", chat.dialog), "Tab")
     keyboard.press("Enter")
     expect(chat.heading("What is on your mind?")).to_be_visible()
-    expect(chat.message).to_be_focused()
+    expect(chat.page.get_by_role("main")).to_be_focused()
 
 
 def test_two_models_answer_one_prompt_side_by_side(chat, shared):

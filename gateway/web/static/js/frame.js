@@ -33,6 +33,12 @@ export function mountFrame(sidebar) {
   document.body.prepend(sidebar, h("div.scrim", { onclick: closeDrawer }), main);
   sidebar.addEventListener("keydown", ({ key }) => key === "Escape" && closeDrawer());
   sidebar.addEventListener("click", ({ target }) => target.closest("a") && closeDrawer());
+  // What opened a dialog may be gone when it closes, and the focus would fall back to the top of the page.
+  function refocus({ target: dialog }) {
+    const isAdrift = document.activeElement === document.body || dialog.contains(document.activeElement);
+    if (isAdrift) (main.inert ? sidebar.querySelector("a") : main).focus();
+  }
+  document.addEventListener("close", refocus, { capture: true });
   narrow.addEventListener("change", closeDrawer);
   route.watch(closeDrawer);
 }

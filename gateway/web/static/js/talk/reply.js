@@ -11,6 +11,11 @@ const SHORTEST_TIMED_MILLISECONDS = 50;
 
 const running = new Map(); // by a reply's id, what stops it
 
+// A page that is left has its connections cut while it still runs, which is no fault of the cluster's.
+const LEAVING_MILLISECONDS = 5000;
+let leftAt = 0;
+for (const event of ["beforeunload", "pagehide"]) addEventListener(event, () => void (leftAt = Date.now()));
+
 /** The reply that has last grown, begun or ended. */
 export const progress = new Store(null);
 
@@ -22,7 +27,7 @@ export function newPrompt({ text, pictures }) {
   return { id: newId(), role: "user", text, pictures };
 }
 
-/** `ending` becomes a finish reason, `stopped` or `failed`. */
+/** `ending` becomes a finish reason, `stopped` or `failed`, unless the page is left first. */
 export function newReply(model) {
   return { id: newId(), role: "assistant", model, text: "", reasoning: "", ending: null, problem: null, facts: {} };
 }
@@ -90,9 +95,9 @@ export async function generate(reply, messages, settings) {
     await streamChat(requestFor(reply.model, messages, settings), stopper.signal, { onAccepted, onChunk });
     announce(`${reply.model} has replied: ${reply.text}`);
   } catch (problem) {
-    reply.ending = stopper.signal.aborted ? "stopped" : "failed";
-    if (reply.ending === "failed") {
-      reply.problem = explain(problem);
+    if (stopper.signal.aborted) reply.ending = "stopped";
+    else if (Date.now() - leftAt > LEAVING_MILLISECONDS) {
+      Object.assign(reply, { ending: "failed", problem: explain(problem) });
       refreshModels();
     }
   }
