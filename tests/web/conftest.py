@@ -16,7 +16,9 @@ def browser() -> Iterator[Browser]:
     expect.set_options(timeout=_PATIENCE_MILLISECONDS)
     with sync_playwright() as playwright:
         chromium = find_chromium(playwright) or pytest.fail("There is no Chromium. Run scripts/setup-chromium.")
-        with contextlib.closing(playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])) as browser:
+        with contextlib.closing(
+            playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
+        ) as browser:
             yield browser
 
 
@@ -42,7 +44,9 @@ def own(tmp_path: Path) -> Iterator[WebSite]:
 @pytest.fixture
 def tab(browser: Browser) -> Iterator[Tab]:
     """Whatever the test, the console must stay clean, and no request may leave this machine or name a key."""
-    with contextlib.closing(browser.new_context(permissions=["clipboard-read", "clipboard-write"])) as context:
+    # Without a GPU, a spinner would keep a core busy.
+    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
+    with contextlib.closing(context):
         context.set_default_timeout(_PATIENCE_MILLISECONDS)
         yield (tab := Tab(context.new_page()))
         assert tab.complaints == []

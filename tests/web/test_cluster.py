@@ -70,7 +70,7 @@ def test_an_admin_signs_in_and_adds_a_machine_a_model_and_a_key(tab, own):
     tab.page.reload()
     row = tab.section("Keys").get_by_role("row", name="ada")
     expect(row.get_by_role("cell")).to_contain_text(["60 requests a minute", "active", "1", "1", "7"])
-    assert ",team/polly,1,1,7,0" in tab.downloaded(tab.button("Download the usage as CSV")).read_text()
+    assert ',"team/polly",1,1,7,0' in tab.downloaded(tab.button("Download the usage as CSV")).read_text()
     tab.page.set_viewport_size({"width": 380, "height": 2600})
     tab.check_fit()
     tab.check_accessibility()

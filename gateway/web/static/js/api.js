@@ -9,9 +9,9 @@ export const apiKey = new Remembered("api-key");
 export const adminKey = new Remembered("admin-key");
 
 export class Problem extends Error {
-  constructor({ message, code, status = 0, retryAfter = null }) {
+  constructor({ message, code, status = 0 }) {
     super(message);
-    Object.assign(this, { code, status, retryAfter });
+    Object.assign(this, { code, status });
   }
 }
 
@@ -23,9 +23,7 @@ function lost() {
 async function refusal(response) {
   const error = (await response.json().catch(() => null))?.error;
   const { status } = response;
-  if (typeof error?.message === "string") {
-    return new Problem({ ...error, status, retryAfter: Number(response.headers.get("retry-after")) || null });
-  }
+  if (typeof error?.message === "string") return new Problem({ ...error, status });
   // Not our own words, so a proxy's.
   return status >= 502 ? lost() : new Problem({ status, code: "unknown", message: `The server answered ${status}.` });
 }

@@ -32,7 +32,8 @@ export function joinCommand(model) {
   const command = model ? `${base} --model-path ${model}` : base;
   const shown = answer && !isRevealed ? command.replace(/(--join-token )('.*'|\S+)/, "$1••••••••") : command;
   const toggle = () => joinShown.set({ answer, isRevealed: !isRevealed });
-  const extra = answer && iconButton(isRevealed ? "eye-off" : "eye", `${isRevealed ? "Hide" : "Show"} the token`, toggle);
+  const [symbol, label] = isRevealed ? ["eye-off", "Hide the token"] : ["eye", "Show the token"];
+  const line = snippet("Copy the command", command, { shown, extra: answer && iconButton(symbol, label, toggle) });
   const words = hint(answer);
-  return h("div.join", null, snippet("Copy the command", command, { shown, extra }), words && h("small", null, sentence(words)));
+  return h("div.join", null, line, words && h("small", null, sentence(words)));
 }

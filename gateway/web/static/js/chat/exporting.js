@@ -28,7 +28,6 @@ export function exportJson(title, conversations) {
 }
 
 const areTexts = (...values) => values.every((value) => typeof value === "string");
-const isPlain = (value) => value === null || typeof value !== "object";
 
 function isMessage({ id, role, text, pictures, model, reasoning, problem, facts }) {
   if (!areTexts(id, text)) return false;
@@ -42,10 +41,10 @@ function isMessage({ id, role, text, pictures, model, reasoning, problem, facts 
 
 function isConversation({ id, title, model, updated, settings, messages, leaf }) {
   const seen = new Set([null]); // parents come first, which rules out a loop
-  const isTree = messages.every((each) => isMessage(each) && seen.has(each.parent) && !seen.has(each.id) && seen.add(each.id));
-  const isSampling = Object.entries(settings.sampling).every(([name, value]) => name in SAMPLING_FIELDS && isPlain(value));
+  const isTree = messages.every(({ id, parent }) => seen.has(parent) && !seen.has(id) && seen.add(id));
+  const isSampling = Object.keys(settings.sampling).every((name) => Object.hasOwn(SAMPLING_FIELDS, name));
   const isNamed = areTexts(id, title, model, settings.system) && /^\w+$/.test(id);
-  return isNamed && Number.isFinite(updated) && isTree && seen.has(leaf) && isSampling;
+  return isNamed && Number.isFinite(updated) && messages.every(isMessage) && isTree && seen.has(leaf) && isSampling;
 }
 
 /** The conversations of an exported file. One that differs from its namesake in `present` is kept beside it. */

@@ -41,7 +41,7 @@ export function conversationList() {
     const sought = search.value.trim().toLowerCase();
     const found = [...conversations.value.values()].filter((conversation) => mentions(conversation, sought));
     const groups = Map.groupBy(found.sort((one, other) => other.updated - one.updated), ageOf);
-    const none = sought ? "No conversation mentions that." : "Your conversations appear here, and stay in this browser.";
+    const none = sought ? "No conversation mentions that." : "Conversations appear here, and stay in this browser.";
     patch(list, found.length ? [...groups].map(group) : h("p.side-note", null, none));
   }
 

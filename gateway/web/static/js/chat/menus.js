@@ -43,7 +43,8 @@ function chooseImport() {
 }
 
 function menuButton(label, items) {
-  return iconButton("ellipsis", label, ({ currentTarget }) => openMenu(currentTarget, items), { "aria-haspopup": "menu" });
+  const open = ({ currentTarget }) => openMenu(currentTarget, items);
+  return iconButton("ellipsis", label, open, { "aria-haspopup": "menu" });
 }
 
 export function conversationMenu(conversation) {

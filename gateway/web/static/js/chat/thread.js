@@ -20,8 +20,8 @@ function editor(prompt, { onSend, onCancel }) {
   }
   const input = h("textarea", { "aria-label": "Edited message", dir: "auto", rows: 1, onkeydown }, prompt.text);
   input.oninput = () => fitToText(input);
-  const buttons = h("div.editor-actions", null, button("Cancel", onCancel), button("Resend", submit, { kind: "primary" }));
-  return h("div.editor", { "data-live": true }, input, buttons);
+  const buttons = [button("Cancel", onCancel), button("Resend", submit, { kind: "primary" })];
+  return h("div.editor", { "data-live": true }, input, h("div.editor-actions", null, buttons));
 }
 
 export function thread({ onResend, onRegenerate }) {
@@ -81,8 +81,8 @@ export function thread({ onResend, onRegenerate }) {
 
     function draw() {
       const pencil = iconButton("pencil", "Edit", edit, whenIdle({ class: "edit", "data-stays": true }));
-      const actions = h("div.actions", null, versionSwitch(prompt), copyButton("Copy the message", prompt.text), pencil);
-      patch(element, editing ?? [promptBubble(prompt), actions]);
+      const actions = [versionSwitch(prompt), copyButton("Copy the message", prompt.text), pencil];
+      patch(element, editing ?? [promptBubble(prompt), h("div.actions", null, actions)]);
     }
 
     return { element, draw };

@@ -19,5 +19,5 @@ function entry({ time, kind, message }) {
 
 export function eventSection({ events }) {
   const list = h("ol.card.events", { tabindex: 0, "aria-label": "Newest first" }, events.toReversed().map(entry));
-  return section("Recent events", {}, events.length ? list : nothing("Nothing has happened since the controller started."));
+  return section("Recent events", {}, events.length ? list : nothing("None since the controller started."));
 }

@@ -29,14 +29,16 @@ function limitsOf(key) {
 
 function usageButton(name, rows) {
   const daily = rows.toReversed().map((row) => [`${row.day} ${row.model}`, row.day, row.model, ...totals([row])]);
-  const open = () => openDialog({ title: `Usage: ${name}`, body: table(["Day (UTC)", "Model", ...COUNT_HEADINGS], daily) });
-  return rows.length > 0 && button("Usage", open, { kind: "small", "aria-label": `Usage: ${name}` });
+  const title = `Usage: ${name}`;
+  const open = () => openDialog({ title, body: table(["Day (UTC)", "Model", ...COUNT_HEADINGS], daily) });
+  return rows.length > 0 && button("Usage", open, { kind: "small", "aria-label": title });
 }
 
 function keyRow(key, rows) {
   const revoking = { kind: "small", "aria-label": `Revoke ${key.name}`, "data-key": "revoke" };
   const revoke = key.state === "active" && button("Revoke", () => confirmRevocation(key), revoking);
-  return [key.id, named(key.name, limitsOf(key)), stateBadge(key.state), ...totals(rows), [usageButton(key.name, rows), revoke]];
+  const actions = [usageButton(key.name, rows), revoke];
+  return [key.id, named(key.name, limitsOf(key)), stateBadge(key.state), ...totals(rows), actions];
 }
 
 async function downloadUsage() {

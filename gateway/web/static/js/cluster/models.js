@@ -8,6 +8,9 @@ import { refreshModels } from "../models.js";
 import { change } from "./feed.js";
 import { filledIn, named, nothing, section, stateBadge, table } from "./parts.js";
 
+const NO_MACHINE =
+  "No free machine has joined, so the model will wait for one. " +
+  "Run the join command from this page on any machine, the controller's own included.";
 const STATES_BY_RANK = ["ready", "loading", "draining", "lost"];
 
 function openAddition(hasMachines) {
@@ -16,11 +19,10 @@ function openAddition(hasMachines) {
     await change("POST", "models", { ...filledIn(fields, ["aliases"]), on_demand: "on_demand" in fields });
     refreshModels();
   }
-  const waits = "No free machine has joined, so the model will wait for one. This page has the command that adds one.";
   openDialog({
     title: "Add a model",
     body: [
-      !hasMachines && notice({ detail: waits, tone: "warn" }),
+      !hasMachines && notice({ detail: NO_MACHINE, tone: "warn" }),
       field("Model", text("model_path", { required: true }), "A Hugging Face name, or a folder on any machine."),
       h(
         "div.field-grid",

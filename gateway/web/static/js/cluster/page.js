@@ -24,7 +24,8 @@ function signInPrompt() {
 
 function troubleNotice({ problem, status }) {
   const { title, detail } = explain(problem);
-  return notice({ title, detail: `${detail} This page keeps trying${status ? ", and shows what it last heard" : ""}.` });
+  const meanwhile = status ? "This page keeps trying, and shows what it last heard." : "This page keeps trying.";
+  return notice({ title, detail: `${detail} ${meanwhile}` });
 }
 
 function overview({ status, history, keys, usage, problem }) {

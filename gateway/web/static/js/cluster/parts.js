@@ -24,14 +24,16 @@ export function section(title, { note, tools }, ...content) {
  * each with its heading.
  */
 export function table(headings, rows) {
-  const columns = headings.map((heading) => ({ label: heading.replace(/^#/, ""), kind: heading[0] === "#" && "number" }));
+  const columns = headings.map((text) => ({ label: text.replace(/^#/, ""), kind: text[0] === "#" && "number" }));
   const head = columns.map(({ label, kind }) => h("th", { class: kind }, label || h("span.unseen", null, "Actions")));
   const cell = (content, index) => h("td", { class: columns[index].kind, "data-label": columns[index].label }, content);
   const body = rows.map(([key, ...cells]) => h("tr", { "data-key": key }, cells.map(cell)));
   return h("table.rows", null, h("thead", null, h("tr", null, head)), h("tbody", null, body));
 }
 
-export const named = (name, ...details) => [h("strong", null, name), details.map((each) => each && h("small", null, each))];
+export function named(name, ...details) {
+  return [h("strong", null, name), details.map((detail) => detail && h("small", null, detail))];
+}
 
 export const nothing = (...words) => h("p.card.nothing", null, words);
 

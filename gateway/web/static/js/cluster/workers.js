@@ -16,7 +16,7 @@ const JOINING =
 const line = (symbol, label, words) => words && h("p.trait", { title: label }, icon(symbol), h("span", null, words));
 const pair = (label, words) => h("div.pair", null, h("span.muted", null, label), h("span", null, words));
 const gauge = (label, words, share) => h("div.gauge", null, pair(label, words), meter(label, share));
-const speed = (value) => (value ? `${rate(value)} tokens/s` : "–");
+const speed = (label, value) => pair(label, value ? `${rate(value)} tokens/s` : "–");
 
 function card({ name, state, address }, afterwards, ...content) {
   const drain = () => change("POST", `workers/${encodeURIComponent(name)}/drain`);
@@ -46,7 +46,7 @@ function activity(worker) {
   return [
     gauge("Load", `${count(running)} of ${count(limit)} running`, running / limit),
     room ? gauge("Cache", `${percent(used / room)} of ${compact(room)} tokens`, used / room) : pair("Cache", "–"),
-    h("div", null, pair("Decode", speed(worker.decode_tokens_per_s)), pair("Prefill", speed(worker.prefill_tokens_per_s))),
+    h("div", null, speed("Decode", worker.decode_tokens_per_s), speed("Prefill", worker.prefill_tokens_per_s)),
   ];
 }
 

@@ -33,6 +33,8 @@ export class Composer {
   #onStop;
   #input;
   #above = h("div.composer-above");
+  #thumbnails = h("div.pictures", { "data-live": true });
+  #picturesDrawn = null;
   #tools = h("div.composer-tools");
   #chooser = h("input", { type: "file", accept: "image/*", multiple: true, hidden: true });
 
@@ -136,16 +138,19 @@ export class Composer {
     return h("div.thumbnail", null, image, iconButton("x", `Remove ${picture.name}`, remove));
   }
 
+  /** Not at every keystroke: each thumbnail is a megabyte to decode. */
+  #drawPictures(pictures) {
+    if (pictures !== this.#picturesDrawn) patch(this.#thumbnails, pictures.map((picture) => this.#thumbnail(picture)));
+    this.#picturesDrawn = pictures;
+  }
+
   #draw() {
     const { text, pictures } = this.draft.value;
     if (this.#input.value !== text) this.#input.value = text;
     fitToText(this.#input);
     const trouble = this.#hasUnwantedPictures() ? `${NO_PICTURES} Remove them, or choose another.` : this.#trouble;
-    patch(
-      this.#above,
-      pictures.length > 0 && h("div.pictures", null, pictures.map((picture) => this.#thumbnail(picture))),
-      trouble && notice({ detail: trouble, tone: "warn" }),
-    );
+    this.#drawPictures(pictures);
+    patch(this.#above, pictures.length > 0 && this.#thumbnails, trouble && notice({ detail: trouble, tone: "warn" }));
     const go = { class: "send", "data-key": "go" }; // one element for both, so that it keeps the focus
     patch(
       this.#tools,

@@ -4,6 +4,8 @@ import { h } from "../kit/dom.js";
 import { count, duration, plural, rate } from "../kit/format.js";
 import { icon } from "../kit/widgets.js";
 
+const FULL = "Cut off: the conversation has filled the model's context";
+
 const fact = (symbol, words, title) => h("li", { title }, icon(symbol), h("span", null, words));
 const remark = (symbol, words) => h("li.remark", null, icon(symbol), h("span", null, words));
 
@@ -13,9 +15,9 @@ function move({ firstWorker, worker, moves }) {
 }
 
 function whyItEnded({ ending, text, facts }) {
-  if (ending === null) return "Interrupted: the page was closed before the reply ended";
+  if (ending === null) return "Interrupted, unless another tab is still receiving it";
   if (ending === "stopped") return "Stopped";
-  if (ending === "length") return `Cut off at ${facts.isAtMaxTokens ? "your limit of tokens" : "the end of the context"}`;
+  if (ending === "length") return facts.isAtMaxTokens ? "Cut off at your limit of tokens" : FULL;
   return ending !== "failed" && !text && "The model ended without an answer";
 }
 
