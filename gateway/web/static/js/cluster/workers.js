@@ -3,14 +3,14 @@
 import { joinCommand } from "../joining.js";
 import { askFirst } from "../kit/dialog.js";
 import { h } from "../kit/dom.js";
-import { compact, count, percent, rate, size } from "../kit/format.js";
+import { compact, count, rate, size } from "../kit/format.js";
 import { button, icon, meter, sentence } from "../kit/widgets.js";
 import { change } from "./feed.js";
 import { section, stateBadge } from "./parts.js";
 
 const DRAINING = "It takes no more requests, and leaves once its replies have moved to other workers or ended.";
 const JOINING =
-  "Install Muster there and run this. The machine then takes the models that you add here; " +
+  "Run this on a machine that has Muster installed. It then takes the models that you add here; " +
   "with `--model-path MODEL` it serves that one instead.";
 
 const line = (symbol, label, words) => words && h("p.trait", { title: label }, icon(symbol), h("span", null, words));
@@ -45,7 +45,7 @@ function activity(worker) {
   }
   return [
     gauge("Load", `${count(running)} of ${count(limit)} running`, running / limit),
-    room ? gauge("Cache", `${percent(used / room)} of ${compact(room)} tokens`, used / room) : pair("Cache", "–"),
+    room ? gauge("Cache", `${compact(used)} of ${compact(room)} tokens`, used / room) : pair("Cache", "–"),
     h("div", null, speed("Decode", worker.decode_tokens_per_s), speed("Prefill", worker.prefill_tokens_per_s)),
   ];
 }
