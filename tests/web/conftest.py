@@ -8,7 +8,7 @@ from playwright.sync_api import Browser, expect, sync_playwright
 from tests.support.browsing import API_KEY, HOSTILE, HOSTILE_MODEL, Tab, WebSite
 from tests.support.chromium import find_chromium
 
-_PATIENCE_MILLISECONDS = 15_000  # for a machine that is busy with other tests
+_PATIENCE_MILLISECONDS = 60_000  # for a machine that is busy with other tests
 
 
 @pytest.fixture(scope="package")

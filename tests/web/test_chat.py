@@ -19,8 +19,8 @@ PASTE = """(input, encoded) => {
 
 
 def test_a_reply_streams_as_markdown(chat, shared):
-    table = "| a | b |\n|---|--:|\n| 1 | 2 |"
-    chat.send(f"Let me *see*.</think># Title\nSo **far**[[markdown]]\n\n```python\n{CODE}\n```\n\n{table}")
+    rest = "| a | b |\n|---|--:|\n| 1 | 2 |\n\n2. two\n   - nested\n3. three"
+    chat.send(f"Let me *see*.</think># Title\nSo **far**[[markdown]]\n\n```python\n{CODE}\n```\n\n{rest}")
     expect(chat.answer.locator("strong")).to_have_text("far")
     expect(chat.answer.locator("pre")).to_have_count(0)
     shared.open_gate("markdown")
@@ -31,6 +31,7 @@ def test_a_reply_streams_as_markdown(chat, shared):
     expect(facts).not_to_contain_text("Moved")
     expect(chat.answer.locator(".hljs-keyword")).to_have_text(["def", "return"])
     expect(chat.answer.get_by_role("cell", name="2")).to_have_attribute("align", "right")
+    expect(chat.answer.locator("ol[start='2'] > li")).to_have_text(["two nested", "three"])
     chat.button("Copy the code").click()
     assert chat.clipboard() == CODE
 

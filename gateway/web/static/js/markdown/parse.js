@@ -2,6 +2,8 @@
 
 import MarkdownIt from "../../vendor/markdown-it/markdown-it.js";
 
+const ROW_HOLDERS = { ul: "ul", ol: "ol", table: "tbody" };
+
 // Without `html`, whatever markup a model writes is shown as the text that it is.
 const parser = new MarkdownIt({ html: false, linkify: true, breaks: true });
 parser.linkify.set({ fuzzyLink: false }); // or setup.py would be a site in Paraguay
@@ -21,19 +23,26 @@ rules.th_open = rules.td_open = (tokens, index) => {
   return `<${tokens[index].tag}${side ? ` align="${side}"` : ""}>`;
 };
 
-/** Each is `{language, code}` or `{html}`. */
+const rendered = (tokens) => parser.renderer.render(tokens, parser.options, {});
+
+/** Cuts tokens into the elements that they make at the first one's depth. */
+function siblingsIn(tokens) {
+  const ends = [...tokens.keys()].filter((at) => tokens[at].level === tokens[0].level && tokens[at].nesting <= 0);
+  return ends.map((end, index) => tokens.slice((ends[index - 1] ?? -1) + 1, end + 1));
+}
+
+function blockOf(tokens) {
+  const [{ tag, info, content }] = tokens;
+  if (tag === "code") return { language: info.trim().split(/\s/)[0], code: content.replace(/\n$/, "") };
+  // A whole reply may be one list or one table.
+  const isHolder = (token) => token.tag === ROW_HOLDERS[tag];
+  const [start, end] = [tokens.findIndex(isHolder) + 1, tokens.findLastIndex(isHolder)];
+  if (!start) return { html: rendered(tokens), rows: [] };
+  const rows = siblingsIn(tokens.slice(start, end)).map(rendered);
+  return { html: rendered(tokens.toSpliced(start, end - start)), rows };
+}
+
+/** Each is `{language, code}` or `{html, rows}`. A list's items or a table's body are in `rows`, and not in `html`. */
 export function blocksOf(text) {
-  const tokens = parser.parse(text, {});
-  const blocks = [];
-  let start = 0;
-  for (const [index, token] of tokens.entries()) {
-    if (token.level > 0 || token.nesting > 0) continue;
-    if (token.tag === "code") {
-      blocks.push({ language: token.info.trim().split(/\s/)[0], code: token.content.replace(/\n$/, "") });
-    } else {
-      blocks.push({ html: parser.renderer.render(tokens.slice(start, index + 1), parser.options, {}) });
-    }
-    start = index + 1;
-  }
-  return blocks;
+  return siblingsIn(parser.parse(text, {})).map(blockOf);
 }

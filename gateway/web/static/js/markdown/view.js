@@ -17,13 +17,28 @@ function elementsOf(html) {
   return [...fragment.childNodes];
 }
 
+function updatedRow(old, html) {
+  if (old?.html === html) return old;
+  const [holder] = elementsOf(html.startsWith("<tr") ? `<table>${html}</table>` : `<ul>${html}</ul>`);
+  const fresh = holder.querySelector("li, tr");
+  fresh.dataset.live = "";
+  if (old) patch(old.element, [...fresh.childNodes]);
+  return { html, element: old?.element ?? fresh };
+}
+
 class ProseBlock {
   element = h("div", { "data-live": true });
   #html = null;
+  #rows = [];
 
-  show({ html }) {
-    if (html !== this.#html) patch(this.element, elementsOf(html));
-    this.#html = html;
+  show({ html, rows }) {
+    if (html !== this.#html) {
+      patch(this.element, elementsOf(html));
+      [this.#html, this.#rows] = [html, []];
+    }
+    if (rows.length === this.#rows.length && rows.every((row, index) => row === this.#rows[index].html)) return;
+    this.#rows = rows.map((row, index) => updatedRow(this.#rows[index], row));
+    patch(this.element.querySelector("ul, ol, tbody"), this.#rows.map(({ element }) => element));
   }
 }
 
