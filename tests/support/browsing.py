@@ -79,7 +79,8 @@ class Tab:
         self.page.get_by_role("combobox", name=label, exact=True).select_option(model)
 
     def send(self, text: str) -> None:
-        self.message.fill(text)
+        # At one go, as a paste does: `fill` takes seconds over a thousand lines.
+        self.message.evaluate("(box, text) => { box.value = text; box.dispatchEvent(new Event('input')); }", text)
         self.button("Send").click()
 
     def ask(self, text: str) -> Locator:

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import Browser, expect, sync_playwright
+from playwright.sync_api import BrowserContext, expect, sync_playwright
 
 from tests.support.browsing import API_KEY, HOSTILE, HOSTILE_MODEL, Tab, WebSite
 from tests.support.chromium import find_chromium
@@ -12,14 +12,17 @@ _PATIENCE_MILLISECONDS = 60_000  # for a machine that is busy with other tests
 
 
 @pytest.fixture(scope="package")
-def browser() -> Iterator[Browser]:
+def window() -> Iterator[BrowserContext]:
+    """One for all the tests: opening a window costs more than most of them."""
     expect.set_options(timeout=_PATIENCE_MILLISECONDS)
     with sync_playwright() as playwright:
         chromium = find_chromium(playwright) or pytest.fail("There is no Chromium. Run scripts/setup-chromium.")
-        with contextlib.closing(
-            playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-        ) as browser:
-            yield browser
+        with playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"]) as browser:
+            # Without a GPU, a spinner would keep a core busy.
+            window = browser.new_context(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
+            window.set_default_timeout(_PATIENCE_MILLISECONDS)
+            window.new_page()  # which keeps it open
+            yield window
 
 
 @pytest.fixture(scope="package")
@@ -42,16 +45,18 @@ def own(tmp_path: Path) -> Iterator[WebSite]:
 
 
 @pytest.fixture
-def tab(browser: Browser) -> Iterator[Tab]:
+def tab(window: BrowserContext) -> Iterator[Tab]:
     """Whatever the test, the console must stay clean, and no request may leave this machine or name a key."""
-    # Without a GPU, a spinner would keep a core busy.
-    context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], reduced_motion="reduce")
-    with contextlib.closing(context):
-        context.set_default_timeout(_PATIENCE_MILLISECONDS)
-        yield (tab := Tab(context.new_page()))
-        assert tab.complaints == []
-        assert [address for address in tab.addresses if not address.startswith("http://127.0.0.1:")] == []
-        assert [address for address in tab.addresses if API_KEY in address or "muster-" in address] == []
+    yield (tab := Tab(window.new_page()))
+    origin = tab.page.evaluate("location.origin")
+    blank, *used = window.pages
+    for page in used:
+        page.close()
+    stored = {"origin": origin, "storageTypes": "indexeddb,local_storage"}
+    window.new_cdp_session(blank).send("Storage.clearDataForOrigin", stored)
+    assert tab.complaints == []
+    assert [address for address in tab.addresses if not address.startswith(f"{origin}/")] == []
+    assert [address for address in tab.addresses if API_KEY in address or "muster-" in address] == []
 
 
 @pytest.fixture

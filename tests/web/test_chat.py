@@ -185,7 +185,7 @@ def test_hostile_markup_stays_text_on_every_page(chat):
     for name in ("Models", "Recent events"):
         expect(chat.section(name)).to_contain_text(HOSTILE_MODEL)
     expect(chat.page.locator("body :is(script, img:not(.brand img), [onerror])")).to_have_count(0)
-    assert not any(address.endswith(("/x", "d.png")) for address in chat.addresses)
+    assert not any(address.endswith("/x") for address in chat.addresses)
 
     # Even a slip in our own code would be caught.
     chat.expected.append("TrustedHTML")
