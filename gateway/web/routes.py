@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi import APIRouter, HTTPException, Response
 
 from gateway.keyring import Keyring
 
@@ -14,7 +14,6 @@ _STATIC = Path(__file__).with_name("static")
 # Not `mimetypes`, whose answers depend on the machine: a browser refuses a module of the wrong type.
 _TYPES = {
     ".css": "text/css",
-    ".html": "text/html",
     ".js": "text/javascript",
     ".svg": "image/svg+xml",
     ".woff2": "font/woff2",
@@ -25,18 +24,12 @@ _POLICY = (
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types dompurify"
 )
-_HEADERS = {
-    "cache-control": "no-cache",  # so an upgrade never mixes old modules with new
-    "content-security-policy": _POLICY,
-    "referrer-policy": "same-origin",
-    "x-content-type-options": "nosniff",
-}
+_HEADERS = {"content-security-policy": _POLICY, "referrer-policy": "same-origin", "x-content-type-options": "nosniff"}
 
 
-class _File(NamedTuple):
-    content: bytes
-    media_type: str
-    etag: str
+class _Site(NamedTuple):
+    files: dict[str, bytes]  # a caller's path is only ever looked up here, and never reaches the file system
+    version: str  # in every file's address, so a browser fetches each once, and an upgrade never mixes old with new
 
 
 def web_routes(keyring: Keyring) -> APIRouter:
@@ -45,29 +38,27 @@ def web_routes(keyring: Keyring) -> APIRouter:
     @router.api_route("/", methods=["GET", "HEAD"])
     async def page() -> Response:
         """Ollama's clients also ask for it, to see whether the server is up."""
-        file = (await asyncio.to_thread(_files))["index.html"]
+        site = await asyncio.to_thread(_read_site)
+        content = site.files["index.html"].replace(b"{version}", site.version.encode())
         # Told so, the page asks for a key without first making a request that is counted as an error.
-        content = file.content if keyring.is_open else file.content.replace(b'data-api="open"', b'data-api="keyed"')
-        return Response(content, headers=_HEADERS, media_type=file.media_type)
+        content = content.replace(b"{api}", b"open" if keyring.is_open else b"keyed")
+        return Response(content, headers=_HEADERS | {"cache-control": "no-cache"}, media_type="text/html")
 
-    @router.get("/web/{name:path}")
-    async def asset(http: Request, name: str) -> Response:
-        if (file := (await asyncio.to_thread(_files)).get(name)) is None:
+    @router.get("/web/{version}/{name:path}")
+    async def asset(version: str, name: str) -> Response:
+        site = await asyncio.to_thread(_read_site)
+        if (content := site.files.get(name)) is None:
             raise HTTPException(404)
-        headers = _HEADERS | {"etag": file.etag}
-        if file.etag in http.headers.get("if-none-match", ""):
-            return Response(status_code=304, headers=headers)
-        return Response(file.content, headers=headers, media_type=file.media_type)
+        # During an upgrade, the page may have come from a gateway of another release.
+        keeping = "max-age=31536000, immutable" if version == site.version else "no-store"
+        media_type = _TYPES.get(Path(name).suffix, "text/plain")
+        return Response(content, headers=_HEADERS | {"cache-control": keeping}, media_type=media_type)
 
     return router
 
 
 @cache
-def _files() -> dict[str, _File]:
-    """A caller's path is only ever looked up here, and never reaches the file system."""
-    return {path.relative_to(_STATIC).as_posix(): _read(path) for path in _STATIC.rglob("*") if path.is_file()}
-
-
-def _read(path: Path) -> _File:
-    content = path.read_bytes()
-    return _File(content, _TYPES.get(path.suffix, "text/plain"), f'"{hashlib.sha256(content).hexdigest()[:20]}"')
+def _read_site() -> _Site:
+    paths = sorted(path for path in _STATIC.rglob("*") if path.is_file())
+    files = {path.relative_to(_STATIC).as_posix(): path.read_bytes() for path in paths}
+    return _Site(files, hashlib.sha256(b"".join(files.values())).hexdigest()[:12])

@@ -52,7 +52,7 @@ def test_installed(machine, tiny_folder, tmp_path, origin):
     assert reply.usage.completion_tokens == 3
     assert "<title>Muster</title>" in machine.http.get("/").text
     for file in filter(Path.is_file, (static := ROOT / "gateway/web/static").rglob("*")):
-        assert machine.http.get(f"/web/{file.relative_to(static)}").content == file.read_bytes(), file
+        assert machine.http.get(f"/web/any/{file.relative_to(static)}").content == file.read_bytes(), file
 
 
 @pytest.mark.parametrize(

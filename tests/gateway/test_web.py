@@ -1,6 +1,7 @@
 """What the gateway and the controller serve for the web page. tests/web has the page itself."""
 
 import json
+import re
 from pathlib import Path
 
 from controller import tickets
@@ -11,15 +12,17 @@ WEB = Path(__file__).parents[2] / "gateway/web"
 
 async def test_the_page_needs_no_key_and_serves_only_its_own_files():
     async with running_cluster(api_keys=("one",)) as cluster:
-        page, script = await cluster.http.get("/"), await cluster.http.get("/web/js/main.js")
+        page = await cluster.http.get("/")
+        script = await cluster.http.get(re.search(r"web/\w+/js/main.js", page.text)[0])
         assert 'data-api="keyed"' in page.text
         assert script.headers["content-type"].startswith("text/javascript")
         for response in (page, script):
             policy = response.headers["content-security-policy"]
             assert policy.startswith("default-src 'none'") and "unsafe" not in policy
-        again = await cluster.http.get("/web/js/main.js", headers={"if-none-match": script.headers["etag"]})
-        assert again.status_code == 304
-        for path in ("/web/%2e%2e/routes.py", "/web/js", "/web/missing.js"):
+        stale = await cluster.http.get("/web/older/js/main.js")
+        kept = [response.headers["cache-control"].split()[-1] for response in (page, script, stale)]
+        assert kept == ["no-cache", "immutable", "no-store"]
+        for path in ("/web/any/%2e%2e/routes.py", "/web/any/js", "/web/any/missing.js"):
             assert error_of(await cluster.http.get(path)) == (404, "unknown_route")
 
 

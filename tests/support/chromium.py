@@ -12,7 +12,8 @@ def find_chromium(playwright: Playwright) -> str | None:
     if named := os.environ.get("CHROMIUM"):
         return named  # if that is wrong, starting it says so
     own = playwright.chromium.executable_path
-    return shutil.which("chromium") or (own if Path(own).exists() else None)
+    installed = shutil.which("chromium-headless-shell") or shutil.which("chromium")  # the first is much the quicker
+    return installed or (own if Path(own).exists() else None)
 
 
 if __name__ == "__main__":

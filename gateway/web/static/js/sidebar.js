@@ -29,7 +29,7 @@ export function sidebar() {
     h(
       "div.brand",
       null,
-      h("img", { src: "web/icon.svg", alt: "", width: 26, height: 26 }),
+      h("img", { src: import.meta.resolve("../icon.svg"), alt: "", width: 26, height: 26 }),
       h("span", null, "Muster"),
       iconButton("x", "Close the menu", closeDrawer, { class: "narrow-only" }),
     ),
