@@ -91,7 +91,7 @@ def test_it_declares_what_it_can_do(machine, backend):
     worker = machine.workers()[backend]
     assert (worker["backend"], worker["context_length"], worker["precision"]) == (backend, CONTEXT, "float32")
     assert {"chat", "logprobs", "top_k"} <= set(worker["features"]) and "images" not in worker["features"]
-    assert worker["resumes"] and worker["prefill_tokens_per_s"] and worker["decode_tokens_per_s"]
+    assert worker["device"] and worker["resumes"] and worker["prefill_tokens_per_s"] and worker["decode_tokens_per_s"]
 
 
 def test_a_greedy_chat_and_its_logprobs_are_what_transformers_says(sdk, backend, tokenizer, reference):

@@ -35,10 +35,11 @@ RERANK = _ENCODED | {"id": str, "results": [{"index": int, "relevance_score": fl
 TOKENS = {"count": int, "max_model_len": int | None, "tokens": [int], "token_strs": list[str] | None}
 TEXT = {"prompt": str, "content": str, "text": str}
 MODEL = (
-    {"id": str, "object": Literal["model"], "created": int, "context_length": int | None, "max_model_len": int | None},
+    {"id": str, "object": Literal["model"], "created": int, "context_length": int | None, "max_model_len": int | None}
+    | {"muster": {"features": [str]}},
     {"id": str, "type": Literal["model"], "display_name": str, "created_at": str, "max_input_tokens": int | None},
 )
-MODELS = {"data": [MODEL]}
+MODELS = {"data": [MODEL], "muster?": {"loading": [str]}}
 
 _ITEM = {"id": str, "status": Literal["completed", "incomplete"]}
 _CALL = _ITEM | {"call_id": str, "name": str, "namespace?": str}
