@@ -16,7 +16,8 @@ def running_hub(repositories, gated=()):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            name, _, file = self.path.removeprefix("/api/models").strip("/").partition("/resolve/main/")
+            path = self.path.removeprefix("/api/models").strip("/").replace(COMMIT, "main")
+            name, _, file = path.partition("/resolve/main/")
             if name not in repositories:
                 self.answer(401, b"", {"x-error-code": "RepoNotFound"})
             elif not file:
