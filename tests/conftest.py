@@ -3,12 +3,14 @@ import os
 from pathlib import Path
 
 import pytest
+import redis
 from hypothesis import HealthCheck, settings
 
 from tests.support.cluster import running_cluster
 from tests.support.gpus import GPUS
 from tests.support.models import SMOL, downloaded
 from tests.support.operating import Site
+from tests.support.redis_server import running_redis
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=200, suppress_health_check=list(HealthCheck)
@@ -42,3 +44,17 @@ def site(tmp_path):
     """For a controller and other machines as real processes."""
     with contextlib.closing(Site(tmp_path)) as site:
         yield site
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    with running_redis() as url:
+        yield url
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """Of an empty Redis."""
+    with redis.Redis.from_url(redis_server) as client:
+        client.flushall()
+    return redis_server

@@ -3,20 +3,11 @@
 import json
 import signal
 
-import pytest
-
 from tests.support.metrics import metrics_in
 from tests.support.parrot import save_parrot
 from tests.support.processes import free_port, wait_for
-from tests.support.redis_server import running_redis
 
 SECRET_PROMPT = "my-secret-prompt"
-
-
-@pytest.fixture
-def redis_url():
-    with running_redis() as url:
-        yield url
 
 
 def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
@@ -91,4 +82,4 @@ def test_controllers_on_redis_share_keys_models_and_usage_with_every_gateway(sit
     assert len(site.model("m")["workers"]) == 1
 
     site.http.delete(f"{urls[1]}/admin/keys/ada", headers={"x-api-key": "admin"})
-    wait_for(lambda: {site.http.get(f"{url}/v1/models", headers=key).status_code for url in urls} == {401}, seconds=2)
+    wait_for(lambda: {site.http.get(f"{url}/v1/models", headers=key).status_code for url in urls} == {401})

@@ -1,0 +1,103 @@
+"""What earlier releases stored opens whole. The data here is as they wrote it: add to it, and never edit it."""
+
+import contextlib
+import sqlite3
+
+import pytest
+import redis
+
+from common.errors import SetupError
+from common.keys import Key, digest_of
+from controller.usage import FIRST_DAY, LAST_DAY
+from muster.flags import ClusterFlags, ControllerFlags
+from muster.state import open_state
+from muster.welcome import Endpoint
+
+SECRETS = {"join-token": "muster-join", "admin-key": "muster-admin", "api-key": "muster-api"}
+RECORDS = {
+    "key/ab": '{"name":"ada","digest":"ab","hint":"f00d","created_at":1.5,"expires_at":9e9,"models":["m"],'
+    '"requests_per_minute":1,"tokens_per_minute":2,"concurrency":3}',
+    "key/cd": '{"name":"bob","digest":"cd","revoked_at":2.5}',
+    "model/m": '{"name":"m","source":{"path":"/m","revision":"v1","files":[["config.json",2,"cd"]],'
+    '"architecture":{"model_type":"llama"},"context_length":64,"token_bytes":8},"version":"016b3558a01a",'
+    '"aliases":["n"],"replicas":3,"on_demand":true,"idle_timeout":60.0,"memory":2147483648,"added_at":1.5}',
+    "model/gone": "",
+    "secret/join-token": f'{{"token":"muster-rotated","retired":["{digest_of("muster-join")}"],"evictions":1}}',
+}
+USAGE = {"requests": 1, "prompt_tokens": 2, "completion_tokens": 3, "cached_tokens": 4}
+TABLES = """
+CREATE TABLE records (name TEXT PRIMARY KEY, version INTEGER NOT NULL, value TEXT NOT NULL);
+CREATE TABLE usage (day TEXT, reporter TEXT, key_id TEXT, key TEXT, model TEXT, requests INTEGER,
+    prompt_tokens INTEGER, completion_tokens INTEGER, cached_tokens INTEGER,
+    PRIMARY KEY (day, reporter, key_id, key, model));
+INSERT INTO usage VALUES ('2026-01-02', 'g', 'ab', 'ada', 'm', 1, 2, 3, 4);
+PRAGMA user_version = 1;
+"""
+
+
+def write_folder(folder, *, has_records):
+    for name, content in (SECRETS | {"format": "1"}).items():
+        (folder / name).write_text(f"{content}\n")
+    if has_records:
+        with contextlib.closing(sqlite3.connect(folder / "muster.db")) as db, db:
+            db.executescript(TABLES).executemany("INSERT INTO records VALUES (?, 1790000000000, ?)", RECORDS.items())
+
+
+def write_redis(url, *, has_records):
+    with redis.Redis.from_url(url) as client:
+        client.set("muster:format", "1"), client.hset("muster:secrets", mapping=SECRETS)
+        client.zadd("muster:controllers", {"http://127.0.0.1:1": 1790000000})
+        if has_records:
+            client.hset("muster:records", mapping={name: f"0001790000000000 {text}" for name, text in RECORDS.items()})
+            client.set("muster:revision", "5eed"), client.sadd("muster:days", "2026-01-02")
+            client.zadd("muster:usage:2026-01-02", {f'["g","ab","ada","m","{name}"]': USAGE[name] for name in USAGE})
+
+
+def opened(folder, redis_url=None):
+    endpoint = Endpoint("127.0.0.1", 1, secure=False)
+    return open_state(ClusterFlags(state_dir=folder), ControllerFlags(redis_url=redis_url), endpoint)
+
+
+@pytest.fixture(params=["folder", "redis", "folder, to which redis is added"])
+def stored(request, tmp_path, redis_url):
+    def stored(**content):
+        write_redis(redis_url, **content) if request.param == "redis" else write_folder(tmp_path, **content)
+        return lambda: opened(tmp_path, None if request.param == "folder" else redis_url)
+
+    return stored
+
+
+async def test_secrets_from_before_there_were_records_are_kept_and_records_can_be_added(stored):
+    start = stored(has_records=False)
+    async with start() as (controller, *_):
+        await controller.ledger.put("key", "k", key := Key(name="k", digest="k"))
+    async with start() as (controller, settings, *_):
+        assert [settings.join_token, settings.admin_key, *settings.api_keys] == [*SECRETS.values()]
+        assert controller.keys.stored == (key,)
+
+
+async def test_every_kind_of_record_and_the_usage_of_format_1_open(stored):
+    async with stored(has_records=True)() as (controller, settings, *_):
+        assert (settings.join_token, settings.evictions, settings.admin_key) == ("muster-rotated", 1, "muster-admin")
+        allowed = {"models": ("m",), "requests_per_minute": 1, "tokens_per_minute": 2, "concurrency": 3}
+        assert set(controller.keys.stored) == {
+            Key(name="ada", digest="ab", hint="f00d", created_at=1.5, expires_at=9e9, **allowed),
+            Key(name="bob", digest="cd", revoked_at=2.5),
+        }
+        listing, source = controller.catalog.find("n"), controller.catalog.find("m").source
+        assert (listing.replicas, listing.on_demand, listing.idle_timeout, listing.memory) == (3, True, 60, 2 << 30)
+        assert (source.path, source.revision, source.context_length, source.token_bytes) == ("/m", "v1", 64, 8)
+        assert (listing.version, source.architecture) == (source.version, {"model_type": "llama"})
+        assert source.digest == "016b3558a01afcb47b72f97d07bdde36"  # which names the machines' copies
+        assert controller.catalog.removed == {"gone"}
+        who = {"day": "2026-01-02", "key": "ada", "key_id": "ab", "model": "m"}
+        assert await controller.usage.rows(FIRST_DAY, LAST_DAY) == [who | USAGE]
+
+
+async def test_a_folder_of_a_newer_format_is_refused_and_left_alone(tmp_path):
+    write_folder(tmp_path, has_records=True)
+    (tmp_path / "format").write_text("2\n")
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(SetupError, match=r"has format 2, and this Muster reads 1\. Upgrade"):
+        await opened(tmp_path).__aenter__()
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
