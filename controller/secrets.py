@@ -1,5 +1,6 @@
 """The secrets that a controller starts with, and rotating the join token."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Protocol
 
@@ -34,6 +35,7 @@ class JoinTokens:
         self._ledger = ledger
         self._secrets = secrets
         self._on_rotated = on_rotated
+        self._rotating = asyncio.Lock()
         ledger.on_change.append(self._apply)
         self._apply()
 
@@ -42,9 +44,10 @@ class JoinTokens:
         return self._last() is not None
 
     async def rotate(self, *, evict: bool) -> str:
-        last = self._last() or _Rotation("", (), 0)
-        retired = dict.fromkeys([*last.retired, digest_of(last.token), digest_of(self._secrets.join_token)])
-        await self._ledger.put(_KIND, _NAME, new := _Rotation(new_secret(), tuple(retired), last.evictions + evict))
+        async with self._rotating:
+            last = self._last() or _Rotation("", (), 0)
+            retired = dict.fromkeys([*last.retired, digest_of(last.token), digest_of(self._secrets.join_token)])
+            await self._ledger.put(_KIND, _NAME, new := _Rotation(new_secret(), tuple(retired), last.evictions + evict))
         return new.token
 
     def _last(self) -> _Rotation | None:

@@ -33,7 +33,7 @@ class UsageLog:
             store: {} for store in (ledger.local, ledger.shared) if store
         }
         self._refills = 0
-        self._has_warned = False
+        self._failing: set[Store] = set()
         self._writing = asyncio.Lock()
 
     def add(self, rows: Iterable[Usage]) -> None:
@@ -43,14 +43,14 @@ class UsageLog:
 
     async def flush(self) -> None:
         async with self._writing:
-            try:
-                for store in self._unwritten:
+            for store in self._unwritten:
+                try:
                     await self._write(store)
-                self._has_warned = False
-            except (SetupError, StoreAwayError) as error:
-                if not self._has_warned:
-                    logger.warning("Usage is kept in memory until it can be stored. %s", error)
-                self._has_warned = True
+                    self._failing.discard(store)
+                except (SetupError, StoreAwayError) as error:
+                    if store not in self._failing:
+                        logger.warning("Usage is kept in memory until it can be stored. %s", error)
+                    self._failing.add(store)
 
     async def rows(self, first_day: str, last_day: str) -> list[dict[str, Any]]:
         await self.flush()

@@ -5,7 +5,7 @@ import logging
 from common.errors import Problem, RequestError, excerpt
 from common.logs import fields
 from common.reports import Spending
-from gateway.allowance import Allowance
+from gateway.allowance import Allowance, Charge
 from gateway.job import Job, Usage
 from gateway.keyring import Keyring, lapsed
 from gateway.meters import UNMETERED, Meters
@@ -23,7 +23,7 @@ class Accounts:
         self._keyring = keyring
         self._meters = meters
         self._allowances: dict[str, Allowance] = {}  # of keys that have limits
-        self._charged: dict[Job, Allowance] = {}
+        self._charges: dict[Job, Charge] = {}
 
     def admit(self, job: Job) -> None:
         job.meter = self._meters.of(job.request.model)
@@ -38,17 +38,13 @@ class Accounts:
             allowance = self._allowances.get(job.caller) or self._allowances.setdefault(job.caller, Allowance())
             if problem := allowance.refusal(key, self.elsewhere.get(job.caller, _NOTHING)):
                 raise RequestError(problem)
-            allowance.running += 1
-            allowance.requests.add(1)
-            allowance.tokens.add(job.footprint.tokens)  # a guess until it ends, so that a burst cannot slip under
-            self._charged[job] = allowance
+            self._charges[job] = allowance.open(job.footprint.tokens)
 
     def settle(self, job: Job) -> None:
         """Once for each job that was submitted, refused or not."""
         spent, key = job.spent(), self._keyring.by_id.get(job.caller)
-        if allowance := self._charged.pop(job, None):
-            allowance.running -= 1
-            allowance.tokens.add(spent.prompt_tokens + spent.completion_tokens - job.footprint.tokens)
+        if charge := self._charges.pop(job, None):
+            charge.settle(spent.prompt_tokens + spent.completion_tokens)
         name = key.name if key else ""
         if job.served_by:
             self.usage.add(job.caller, name, job.request.model, spent)

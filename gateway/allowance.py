@@ -3,6 +3,7 @@
 import math
 import time
 from collections import deque
+from typing import NamedTuple
 
 from common.errors import Problem
 from common.keys import Key
@@ -25,11 +26,17 @@ class _Window:
         self._seconds[-1][1] += amount
         self._total += amount
 
+    def refund(self, amount: int, charged_at: float) -> None:
+        """From the second that was charged, if it still counts: a refund that outlasted it would be a gift."""
+        if second := next((each for each in reversed(self._seconds) if each[0] <= charged_at), None):
+            second[1] -= amount
+            self._total -= amount
+
     def total(self) -> int:
         cutoff = time.monotonic() - _WINDOW_SECONDS
         while self._seconds and self._seconds[0][0] <= cutoff:
             self._total -= int(self._seconds.popleft()[1])
-        return max(self._total, 0)  # a refund may outlast its charge
+        return self._total
 
     def seconds_until_below(self, limit: int) -> int:
         left: float = self._total
@@ -39,11 +46,33 @@ class _Window:
         return _WINDOW_SECONDS
 
 
+class Charge(NamedTuple):
+    """Of a request that is open."""
+
+    allowance: "Allowance"
+    guessed_tokens: int
+    made_at: float
+
+    def settle(self, tokens: int) -> None:
+        self.allowance.running -= 1
+        if tokens >= self.guessed_tokens:
+            self.allowance.tokens.add(tokens - self.guessed_tokens)
+        else:
+            self.allowance.tokens.refund(self.guessed_tokens - tokens, self.made_at)
+
+
 class Allowance:
     def __init__(self) -> None:
         self.running = 0
         self.requests = _Window()
         self.tokens = _Window()
+
+    def open(self, guessed_tokens: int) -> Charge:
+        """The guess stands until the request ends, so that a burst cannot slip under the limit."""
+        self.running += 1
+        self.requests.add(1)
+        self.tokens.add(guessed_tokens)
+        return Charge(self, guessed_tokens, time.monotonic())
 
     def spending(self) -> Spending:
         return Spending(self.running, self.requests.total(), self.tokens.total())

@@ -8,7 +8,12 @@ import pytest
 
 from common.errors import SetupError
 from common.reports import Spending
-from tests.support.cluster import ADMIN, TEXT, error_of, events, eventually, running_cluster
+from gateway.allowance import Allowance
+from gateway.dispatcher import Dispatcher
+from gateway.liaison import Liaison
+from gateway.settings import GatewaySettings
+from gateway.uplink import Uplinks
+from tests.support.cluster import ADMIN, ADMIN_KEY, TEXT, error_of, events, eventually, running_cluster
 
 
 async def new_key(cluster, name="ada", **limits):
@@ -65,6 +70,20 @@ async def test_a_revocation_ends_that_keys_open_requests_and_no_other(cluster):
     assert (await other).is_success
 
 
+async def test_another_gateway_hears_of_a_revocation_without_waiting_for_a_heartbeat(monkeypatch):
+    monkeypatch.setattr("common.limits.HEARTBEAT_SECONDS", 3600)
+    async with running_cluster() as cluster:
+        await new_key(cluster)
+        other = Dispatcher(GatewaySettings(join_token="", admin_key=""))
+        uplinks = Uplinks([cluster.url], "http://127.0.0.1:1", lambda: ADMIN_KEY, None, Liaison(other), lambda _: None)
+        keeping = asyncio.create_task(uplinks.keep())
+        await eventually(lambda: [key.state for key in other.keyring.by_id.values()] == ["active"])
+        await cluster.admin("DELETE", "keys/ada")
+        await eventually(lambda: [key.state for key in other.keyring.by_id.values()] == ["revoked"])
+        keeping.cancel()
+        await asyncio.wait([keeping])
+
+
 async def test_a_key_from_a_flag_is_listed_and_can_be_revoked():
     async with running_cluster(api_keys=("one", "two")) as cluster:
         first, _ = (await cluster.admin("GET", "keys")).json()["keys"]
@@ -106,6 +125,19 @@ async def test_limits_a_minute_say_when_to_return(cluster, clock, limit, unit):
     assert (await cluster.complete(headers=other)).is_success
     clock.now += 20
     assert [(await cluster.complete(headers=key)).status_code for _ in range(2)] == [200, 429]
+
+
+def test_a_guess_that_was_too_high_is_refunded_only_while_it_counts(clock):
+    allowance = Allowance()
+    allowance.open(100).settle(30)
+    slow = allowance.open(1000)
+    clock.now += 50
+    assert allowance.spending().tokens == 1030
+    clock.now += 50
+    allowance.open(40).settle(50)
+    assert allowance.spending().tokens == 50
+    slow.settle(0)
+    assert allowance.spending() == Spending(running=0, requests=1, tokens=50)
 
 
 async def test_concurrency_is_given_back_on_every_exit_and_counts_other_gateways(cluster):
@@ -193,3 +225,9 @@ async def test_a_rotated_join_token_is_handed_to_members_unless_they_are_evicted
     await eventually(lambda: not cluster.view_of(member) and "refused this worker" in caplog.text)
     await cluster.add_worker(join_token=newest)
     assert newest not in caplog.text
+
+
+async def test_rotations_at_the_same_time_each_take_effect(cluster):
+    tokens = cluster.controller.join_tokens
+    first, second = await asyncio.gather(tokens.rotate(evict=True), tokens.rotate(evict=False))
+    assert first != second == cluster.controller.secrets.join_token and cluster.controller.secrets.evictions == 1

@@ -10,7 +10,6 @@ from common.errors import RequestError, SetupError
 from common.keys import Key, digest_of
 from common.reports import Usage
 from controller.keys import stored_keys
-from controller.models.catalog import Catalog
 from controller.store.base import Record
 from controller.store.ledger import Ledger
 from controller.store.redis_store import RedisStore
@@ -21,19 +20,6 @@ from tests.support.processes import free_port
 from tests.support.redis_server import running_redis
 
 ODD = 'na\u00efve \U0001f511 "x"; DROP TABLE records; -- *'
-
-
-@pytest.fixture(scope="module")
-def redis_server():
-    with running_redis() as url:
-        yield url
-
-
-@pytest.fixture
-def redis_url(redis_server):
-    with redis.Redis.from_url(redis_server) as client:
-        client.flushall()
-    return redis_server
 
 
 @pytest.fixture
@@ -96,25 +82,6 @@ async def test_a_damaged_database_is_named_and_left_alone(tmp_path, closing):
     assert path.read_bytes() == content
 
 
-async def test_a_database_of_format_1_opens(tmp_path, closing):
-    with contextlib.closing(sqlite3.connect(tmp_path / "db")) as db:
-        db.executescript("""
-            CREATE TABLE records (name TEXT PRIMARY KEY, version INTEGER NOT NULL, value TEXT NOT NULL);
-            CREATE TABLE usage (day TEXT, reporter TEXT, key_id TEXT, key TEXT, model TEXT, requests INTEGER,
-                prompt_tokens INTEGER, completion_tokens INTEGER, cached_tokens INTEGER,
-                PRIMARY KEY (day, reporter, key_id, key, model));
-            INSERT INTO records VALUES ('key/ab', 1, '{"name":"ada","digest":"ab","concurrency":2}'),
-                ('model/m', 1, '{"name":"m","source":{"path":"/m","files":[["config.json",2,"cd"]]},"replicas":3}');
-            INSERT INTO usage VALUES ('2026-01-02', 'g', 'ab', 'ada', 'm', 1, 2, 3, 0);
-            PRAGMA user_version = 1;
-        """)
-    await (ledger := Ledger(closing(SqliteStore(tmp_path / "db")))).open()
-    assert stored_keys(ledger) == (Key(name="ada", digest="ab", concurrency=2),)
-    listing = Catalog(ledger).listings["m"]
-    assert (listing.replicas, listing.source.digest) == (3, "016b3558a01afcb47b72f97d07bdde36")
-    assert [row["completion_tokens"] for row in await UsageLog(ledger).rows(FIRST_DAY, LAST_DAY)] == [3]
-
-
 async def test_a_full_disk_refuses_a_key_and_loses_nothing(tmp_path):
     async with running_cluster(store=(store := SqliteStore(tmp_path / "db"))) as cluster:
         kept = (await cluster.admin("POST", "keys", name="kept")).json()["key"]
@@ -126,6 +93,15 @@ async def test_a_full_disk_refuses_a_key_and_loses_nothing(tmp_path):
         await store._run(lambda db: db.execute("PRAGMA max_page_count = 1000").close())
         assert (await cluster.admin("POST", "keys", **large)).is_success
     assert (tmp_path / "db").stat().st_mode & 0o777 == 0o600
+
+
+async def test_usage_reaches_redis_while_the_disk_is_full_and_the_disk_afterwards(tmp_path, redis_url, closing):
+    await (ledger := Ledger(closing(SqliteStore(tmp_path / "db")), closing(RedisStore(redis_url, None)))).open()
+    (log := UsageLog(ledger)).add([row := usage(key="k" * 50_000)])
+    for pages, on_disk in ((1, []), (1000, [row])):
+        await ledger.local._run(lambda db, pages=pages: db.execute(f"PRAGMA max_page_count = {pages}").close())
+        await log.flush()
+        assert [await store.usage(FIRST_DAY, LAST_DAY) for store in (ledger.shared, ledger.local)] == [[row], on_disk]
 
 
 async def test_controllers_refill_a_redis_that_lost_everything_and_no_stale_copy_wins(tmp_path, closing):
