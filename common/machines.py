@@ -100,9 +100,10 @@ class Swap(Struct, frozen=True, tag=True):
 
 
 class Revert(Struct, frozen=True, tag=True):
-    """Undo the last swap."""
+    """Undo the last swap, unless the worker has already left that version."""
 
     worker: str
+    version: str
 
 
 Task = Survey | Hold | Upload | Discard | Load | Unload | Prepare | Swap | Revert

@@ -38,6 +38,11 @@ class Source(Struct, frozen=True, kw_only=True):
         return hashlib.sha256(msgspec.json.encode(self.files)).hexdigest()[:32]
 
     @property
+    def version(self) -> str:
+        """The label of a model that has been updated to these weights."""
+        return self.digest[:12]
+
+    @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
 

@@ -42,7 +42,7 @@ class Controller:
         self.relay = Relay(self.catalog, self.machines)
         self.placer = Placer(self.catalog, self.machines, self.traffic, events, addresses.started_at)
         self.updates = Updates(self.catalog, self.registry, self.machines, self.relay, self.placer, events)
-        self.editor = Editor(self.catalog, self.relay, self.placer, self.updates, events)
+        self.editor = Editor(self.catalog, self.registry, self.relay, self.placer, self.updates, events)
         self.briefings: set[Callable[[], None]] = set()  # each tells a gateway the latest
         self.ask_own_gateway: Callable[[], None] = lambda: None  # for a report
         self._offers = self.placer.offers()

@@ -62,9 +62,9 @@ class Fleet:
 
     def listed(self) -> list[Model]:
         """What callers are shown: each model that has been served or loads on demand, and its aliases."""
-        models = [model for name, model in self.models.items() if self.knows(name)]
+        models = [model for name, model in self.models.items() if self.knows(name) and name not in self._aliases]
         aliases = ((alias, self.models.get(name)) for alias, name in self._aliases.items())
-        return models + [replace(model, name=alias) for alias, model in aliases if model and alias not in self.models]
+        return models + [replace(model, name=alias) for alias, model in aliases if model]
 
     def resolve(self, model: str) -> str:
         """To Ollama's clients, a name is the same with `:latest` and without."""

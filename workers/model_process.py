@@ -36,6 +36,13 @@ class ModelProcess:
         return condition()
 
     async def run(self) -> None:
+        try:
+            self.ending = await self._until_exit()
+        except OSError as error:  # as when the machine is short of memory, which must not end its other models
+            self.ending = f"The process of {self.settings.subject} could not be started: {error.strerror}."
+        self._tell()
+
+    async def _until_exit(self) -> str:
         async with child_process("workers.process:main", msgspec.json.encode(self.settings)) as child:
             passing_on, fault = asyncio.create_task(self._pass_on_dismissal(child)), None
             try:
@@ -46,8 +53,7 @@ class ModelProcess:
             finally:
                 passing_on.cancel()
             status = await child.process.wait()
-        self.ending = fault or self._describe(status)
-        self._tell()
+        return fault or self._describe(status)
 
     def _describe(self, status: int) -> str:
         ending = f"The process of {self.settings.subject} {describe_exit(status)}"

@@ -28,20 +28,16 @@ Obtain = Callable[[Source, Callable[[int], None]], Awaitable[Path]]
 class Edition(NamedTuple):
     settings: WorkerSettings
     source: Source | None = None  # if there is one, the model's path is wherever that is found
+    memory: int = 0  # set aside for it, if it was placed
 
 
 class Supervisor:
     def __init__(
-        self,
-        edition: Edition,
-        obtain: Obtain,
-        on_change: Callable[[], None],
-        device: int | None = None,
-        memory: int = 0,
+        self, edition: Edition, obtain: Obtain, on_change: Callable[[], None], device: int | None = None
     ) -> None:
         """Without a `device` the model was named on the command line, and failing to serve at first is final."""
         self.edition = self.previous = edition
-        self.device, self.memory = device, memory
+        self.device = device
         self.known_controllers: tuple[str, ...] = ()  # the one that it was given may be gone at the next start
         self.has_served = asyncio.Event()
         self._obtain = obtain
@@ -56,13 +52,13 @@ class Supervisor:
         self._reason: str | None = None
 
     def status(self) -> Run:
-        settings, source = self.edition
+        settings, source, memory = self.edition
         return Run(
             worker=settings.name,
             models=settings.model_names,
             state=self._state(),
             device=self.device,
-            memory=self.memory,
+            memory=memory,
             version=settings.weights_version,
             digest=source.digest if source else "",
             progress=self._progress,
@@ -108,10 +104,12 @@ class Supervisor:
                 if not await new.until(lambda: new.has_served):
                     if old and not beside:
                         back = self._current = self._start(old.settings)
-                        await back.until(lambda: back.has_served)
+                        if not await back.until(lambda: back.has_served):
+                            raise SetupError(f"{new.ending} The old weights no longer load either. {back.ending}")
                     raise SetupError(new.ending)
                 self._current, self.previous, self.edition = new, self.edition, edition
                 self._failures = 0
+                self.has_served.set()
                 if old:
                     old.dismissed.set()
                     await old.until(lambda: old.drains)
@@ -159,7 +157,7 @@ class Supervisor:
             await process.until()  # a swap may have put another in its place
 
     async def _located(self, edition: Edition) -> WorkerSettings:
-        settings, source = edition
+        settings, source, _ = edition
         return replace(settings, model_path=str(await self.fetch(source)), revision=None) if source else settings
 
     def _start(self, settings: WorkerSettings) -> ModelProcess:

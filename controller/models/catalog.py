@@ -1,6 +1,7 @@
 """The models that the cluster offers."""
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from common.errors import Problem, RequestError, excerpt
 from common.manifests import Source
@@ -29,6 +30,11 @@ class Listing(Struct, frozen=True, kw_only=True):
     @property
     def usual_memory(self) -> int:
         return self.memory or max(self.source.usual_memory, self.least_memory)
+
+    def with_weights(self, source: Source) -> "Listing":
+        """The cache keeps its size, though the weights may be of a wider or a narrower type."""
+        memory = self.memory and self.memory + source.size - self.source.size
+        return replace(self, source=source, version=source.version, memory=memory)
 
 
 class Catalog:

@@ -1,25 +1,30 @@
 """Adding and removing models."""
 
+import asyncio
 import time
 
 from common.admin import NewModel
 from common.errors import Problem, RequestError, excerpt
-from common.sizes import readable_size
 from controller.events import Events
 from controller.models.catalog import Catalog, Listing
 from controller.models.placer import Placer
 from controller.models.relay import Relay
 from controller.models.updates import Updates
 from controller.names import checked_name
+from controller.registry import Registry
 
 
 class Editor:
-    def __init__(self, catalog: Catalog, relay: Relay, placer: Placer, updates: Updates, events: Events) -> None:
+    def __init__(
+        self, catalog: Catalog, registry: Registry, relay: Relay, placer: Placer, updates: Updates, events: Events
+    ) -> None:
         self._catalog = catalog
+        self._registry = registry
         self._relay = relay
         self._placer = placer
         self._updates = updates
         self._events = events
+        self._naming = asyncio.Lock()
 
     async def add(self, asked: NewModel) -> Listing:
         """Adding one again changes its settings, and leaves its weights."""
@@ -38,7 +43,7 @@ class Editor:
                 name=name,
                 source=source,
                 # A worker of an earlier model of this name may still drain, and must not hand a reply to this one.
-                version=old.version if old else source.digest[:12] if name in self._catalog.removed else "0",
+                version=old.version if old else source.version if name in self._catalog.removed else "0",
                 aliases=aliases,
                 replicas=asked.replicas,
                 on_demand=asked.on_demand or asked.idle_timeout is not None,
@@ -46,9 +51,10 @@ class Editor:
                 memory=asked.memory,
                 added_at=old.added_at if old else time.time(),
             )
-            self._check_names(listing)
-            self._check_size(listing)
-            await self._catalog.put(listing)
+            self._placer.check_size(listing)
+            async with self._naming:
+                self._check_names(listing)
+                await self._catalog.put(listing)
         self._events.add("model_added", name, f"The model {name} has been {'changed' if old else 'added'}.")
         await self._placer.place()
         return listing
@@ -70,16 +76,7 @@ class Editor:
             if (other := self._catalog.find(name)) and other.name != listing.name:
                 message = f"{excerpt(name)} already names the model {other.name}. Choose another."
                 raise RequestError(Problem(409, "name_in_use", message, "name" if name == listing.name else "aliases"))
-
-    def _check_size(self, listing: Listing) -> None:
-        """With no machine at all it is listed, and waits for one."""
-        if listing.memory and listing.memory < (least := listing.source.least_memory):
-            raise RequestError.invalid("memory", f"{listing.name} needs at least {readable_size(least)}. Give it that.")
-        largest = max(self._placer.spots(), key=lambda spot: spot.capacity, default=None)
-        if largest and largest.capacity < listing.least_memory:
-            message = (
-                f"{listing.name} needs {readable_size(listing.least_memory)} of memory, and the largest machine, "
-                f"{largest.machine}, has {readable_size(largest.capacity)}. "
-                "Add a larger one, or choose a smaller model."
-            )
-            raise RequestError.invalid("model_path", message, "model_too_large")
+        for status in self._registry.statuses():
+            if status.state != "draining" and (taken := set(status.models).intersection(listing.aliases)):
+                message = f"{excerpt(min(taken))} is served by the worker {status.name}. Drain that, or choose another."
+                raise RequestError(Problem(409, "name_in_use", message, "aliases"))

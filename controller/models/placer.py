@@ -6,8 +6,10 @@ import time
 from typing import Any
 
 from common import limits
+from common.errors import RequestError
 from common.machines import Load, Run
 from common.reports import Offer
+from common.sizes import readable_size
 from controller.events import Events
 from controller.machines import Machine, Machines
 from controller.models.catalog import Catalog, Listing
@@ -44,6 +46,19 @@ class Placer:
             for status in [machine.status]
             for index, device in enumerate(status.devices)
         ]
+
+    def check_size(self, listing: Listing) -> None:
+        """With no machine at all it is listed, and waits for one."""
+        if listing.memory and listing.memory < (least := listing.source.least_memory):
+            raise RequestError.invalid("memory", f"{listing.name} needs at least {readable_size(least)}. Give it that.")
+        largest = max(self.spots(), key=lambda spot: spot.capacity, default=None)
+        if largest and largest.capacity < listing.least_memory:
+            message = (
+                f"{listing.name} needs {readable_size(listing.least_memory)} of memory, and the largest machine, "
+                f"{largest.machine}, has {readable_size(largest.capacity)}. "
+                "Add a larger one, or choose a smaller model."
+            )
+            raise RequestError.invalid("model_path", message, "model_too_large")
 
     def commands(self, machine: Machine) -> bool:
         return machine.status.obeys == self._started_at

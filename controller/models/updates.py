@@ -1,4 +1,4 @@
-"""Moving a served name to new weights, worker by worker."""
+"""Checking a weight update before it begins, and catching up the replicas that missed one."""
 
 import asyncio
 import logging
@@ -7,36 +7,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from msgspec import Struct
-from msgspec.structs import replace
-
 from common import limits
 from common.admin import WeightUpdate
 from common.errors import Problem, RequestError, excerpt
-from common.machines import Prepare, Revert, Run, Swap
-from common.manifests import Source, difference
+from common.machines import Run, Swap
+from common.manifests import difference
 from controller.events import Events
 from controller.machines import Machine, Machines
-from controller.models.catalog import Catalog
+from controller.models.catalog import Catalog, Listing
 from controller.models.placer import Placer
 from controller.models.relay import Relay
+from controller.models.rollout import Result, Rollout
 from controller.registry import Registry
 
 logger = logging.getLogger(__name__)
 
 _RETRY_SECONDS = 60.0
-
-
-class WorkerResult(Struct):
-    name: str
-    success: bool = False
-    message: str = "It keeps the old weights."
-
-
-class Result(Struct):
-    success: bool
-    message: str
-    workers: list[WorkerResult] = []
 
 
 class Updates:
@@ -66,15 +52,16 @@ class Updates:
         model = self._served_name(asked.model)
         with self.alone(model):
             source = await self._relay.survey(asked.model_path, asked.revision)
-            listing = self._catalog.listings.get(model)
-            if listing and (how := difference(listing.source.architecture, source.architecture)):
-                raise RequestError.invalid(
-                    "model_path", f"{source.path} is another architecture: {how}.", "invalid_model"
-                )
-            runs = self._runs_of(model)
+            if listing := self._catalog.listings.get(model):
+                if how := difference(listing.source.architecture, source.architecture):
+                    message = f"{source.path} is another architecture: {how}."
+                    raise RequestError.invalid("model_path", message, "invalid_model")
+                self._placer.check_size(listing.with_weights(source))
+            self._check_workers(model)
+            before = {run.digest for _, run in self._machines.runs() if model in run.models}
+            before |= {listing.source.digest} if listing else set()
             self._relay.also_listed[source.digest] = source
-            result = await self._roll(model, source, runs)
-        before = {run.digest for _, run in runs} | {listing.source.digest if listing else ""}
+            result = await Rollout(model, source, self._catalog, self._machines, self._placer).run()
         elsewhere = {run.digest for _, run in self._machines.runs() if model not in run.models}
         kept, dropped = ({source.digest}, before) if result.success else (before, {source.digest})
         self._relay.discard(dropped - kept - elsewhere)
@@ -82,52 +69,33 @@ class Updates:
         return result
 
     async def keep_current(self) -> NoReturn:
-        """Catches up the replicas that missed an update: their machine was away, or its controller died halfway."""
-        tried_at: dict[str, float] = {}
+        """Gives the listed weights to replicas that have others: their machine was away, or a controller died."""
+        due_at: dict[str, float] = {}
         while True:
             await asyncio.sleep(limits.HEARTBEAT_SECONDS)
-            for name in list(self._catalog.listings):
-                listing, runs = self._catalog.listings.get(name), self._placer.runs_of(name)
-                if not listing or name in self._busy or any(run.state == "updating" for _, run in runs):
-                    continue
-                for machine, run in runs:
-                    is_due = time.monotonic() - tried_at.get(run.worker, -_RETRY_SECONDS) >= _RETRY_SECONDS
-                    is_stale = (run.digest, run.version) != (listing.source.digest, listing.version)
-                    if is_stale and is_due and run.state != "draining" and self._placer.commands(machine):
-                        if error := (await machine.ask(Swap(run.worker, listing.source, listing.version))).error:
-                            tried_at[run.worker] = time.monotonic()
-                            logger.warning("Worker %s still has older weights of %s. %s", run.worker, name, error)
-                        break
+            stale, now = self._stale_runs(), time.monotonic()
+            # Not at first sight: it may be between two steps of another controller's update.
+            due_at = {run.worker: due_at.get(run.worker, now + limits.HEARTBEAT_SECONDS) for _, run, _ in stale}
+            for machine, run, listing in stale:
+                if due_at[run.worker] <= now:
+                    if error := (await machine.ask(Swap(run.worker, listing.source, listing.version))).error:
+                        due_at[run.worker] = time.monotonic() + _RETRY_SECONDS
+                        logger.warning("Worker %s still has other weights of %s. %s", run.worker, listing.name, error)
+                    break
 
-    async def _roll(self, model: str, source: Source, runs: list[tuple[Machine, Run]]) -> Result:
-        results, version = {run.worker: WorkerResult(run.worker) for _, run in runs}, source.digest[:12]
-
-        def failure(run: Run, error: str) -> Result:
-            results[run.worker].message = error
-            return Result(False, f"{model} keeps its old weights. Worker {run.worker}: {error}", [*results.values()])
-
-        for machine, run in runs:  # in turn, so that only the first has to download them
-            if error := (await machine.ask(Prepare(run.worker, source))).error:
-                return failure(run, error)
-        if listing := self._catalog.listings.get(model):
-            await self._catalog.put(replace(listing, source=source, version=version))
-        for at, (machine, run) in enumerate(runs):
-            if error := (await machine.ask(Swap(run.worker, source, version))).error:
-                if listing:
-                    await self._catalog.put(listing)
-                for other, done in runs[:at]:
-                    stuck = (await other.ask(Revert(done.worker))).error if done.version != version else None
-                    news = (
-                        f"It has the new weights, and cannot go back. {stuck}"
-                        if stuck
-                        else "It is back on the old weights."
-                    )
-                    results[done.worker] = WorkerResult(done.worker, False, news)
-                    error += f" Worker {done.worker} is left with the new weights." if stuck else ""
-                return failure(run, error)
-            note = "" if run.device is not None else " If its command is started again, it loads its --model-path."
-            results[run.worker] = WorkerResult(run.worker, True, f"It serves the new weights.{note}")
-        return Result(True, f"{model} now has the weights of {source.path}, as version {version}.", [*results.values()])
+    def _stale_runs(self) -> list[tuple[Machine, Run, Listing]]:
+        stale = []
+        for name, listing in self._catalog.listings.items():
+            runs = self._placer.runs_of(name)
+            if name not in self._busy and all(run.state != "updating" for _, run in runs):
+                stale += [
+                    (machine, run, listing)
+                    for machine, run in runs
+                    if (run.digest, run.version) != (listing.source.digest, listing.version)
+                    and run.state != "draining"
+                    and self._placer.commands(machine)
+                ]
+        return stale
 
     def _served_name(self, asked: str | None) -> str:
         statuses = self._registry.statuses()
@@ -141,15 +109,14 @@ class Updates:
         message = f"There is no model {excerpt(asked)}. Those that are served: {', '.join(served) or 'none'}."
         raise RequestError(Problem(404, "model_not_found", message, "model"))
 
-    def _runs_of(self, model: str) -> list[tuple[Machine, Run]]:
-        runs = [(machine, run) for machine, run in self._machines.runs() if model in run.models]
+    def _check_workers(self, model: str) -> None:
+        supervised = {run.worker for _, run in self._machines.runs() if model in run.models}
         serving = {
             status.name for status in self._registry.statuses() if model in status.models and status.state != "draining"
         }
-        if others := sorted(serving - {run.worker for _, run in runs}):
+        if others := sorted(serving - supervised):
             message = (
                 f"The weights of {', '.join(others)} cannot be replaced from here: such a worker is attached to "
                 "another server, spans machines, or is of an older release. Drain it first."
             )
             raise RequestError(Problem(409, "worker_not_updatable", message))
-        return [(machine, run) for machine, run in runs if run.state != "draining"]

@@ -10,6 +10,7 @@ from common.serving.body import parse_body
 from common.web import json_response
 from controller.core import Controller
 from controller.keys import describe_key
+from controller.names import whole_name
 from controller.routes.cluster import NO_STORE
 from controller.usage import FIRST_DAY, LAST_DAY, as_csv
 
@@ -30,8 +31,8 @@ def key_routes(controller: Controller) -> APIRouter:
         return response
 
     @router.delete("/keys/{name:path}")
-    async def revoke_key(name: str) -> Response:
-        return json_response(describe_key(await keys.revoke(name)))
+    async def revoke_key(http: Request, name: str) -> Response:
+        return json_response(describe_key(await keys.revoke(whole_name(http, name))))
 
     @router.get("/usage")
     async def usage(

@@ -7,6 +7,7 @@ from common.errors import RequestError
 from common.serving.body import parse_body
 from common.web import error_body, error_response, json_response
 from controller.core import Controller
+from controller.names import whole_name
 
 
 def model_routes(controller: Controller) -> APIRouter:
@@ -22,8 +23,9 @@ def model_routes(controller: Controller) -> APIRouter:
         return json_response(describe(await controller.editor.add(asked)))
 
     @router.delete("/models/{name:path}")
-    async def remove_model(name: str) -> Response:
-        return json_response({"name": (await controller.editor.remove(name)).name, "state": "removed"})
+    async def remove_model(http: Request, name: str) -> Response:
+        removed = await controller.editor.remove(whole_name(http, name))
+        return json_response({"name": removed.name, "state": "removed"})
 
     @router.post("/update_weights")
     async def update_weights(http: Request) -> Response:

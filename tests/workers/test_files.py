@@ -6,6 +6,7 @@ import os
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from common.errors import SetupError
 from common.manifests import PIECE_BYTES
 from common.messages import FILES_PATH
 from tests.support.cluster import ADMIN, error_of, eventually, worker_settings
+from tests.support.machines import ScriptedMachine
 from tests.support.parrot import save_parrot
 from workers.files.copying import TransferError, copy
 from workers.files.survey import survey
@@ -149,3 +151,24 @@ async def test_a_removed_models_copy_is_deleted_unless_a_worker_names_it(cluster
     await cluster.admin("DELETE", "models/m")
     await eventually(lambda: not spare.exists())
     assert await serving.courier.obtain(listed) == needed
+
+
+async def test_nothing_odd_in_a_folder_stops_the_machine_that_reads_it(cluster, link, folder):
+    sizes = dict.fromkeys(("num_hidden_layers", "num_attention_heads", "head_dim"), 2**31 - 1)
+    save_parrot(folder, "word", model_type="\ud800", **sizes)
+    os.mkfifo(folder / "pipe.txt"), (folder / "folder.json").mkdir()
+    with contextlib.suppress(OSError):  # macOS allows no such name
+        (folder / os.fsdecode(b"caf\xe9.txt")).touch()
+    await link("controller", is_library=True)
+    assert (await cluster.admin("POST", "models", model_path=str(folder), name="m")).is_success
+    assert [file.name for file in cluster.controller.catalog.find("m").source.files] == ["config.json", WEIGHTS]
+
+
+async def test_a_hub_cache_without_the_weights_leaves_the_answer_to_other_machines(cluster, link, folder, monkeypatch):
+    (folder / WEIGHTS).unlink()
+    monkeypatch.setattr("workers.sources.hub.model_info", Mock(side_effect=ConnectionError))
+    monkeypatch.setattr("workers.sources.hub.try_to_load_from_cache", Mock(return_value=str(folder / "config.json")))
+    await link("controller", is_library=True)
+    ScriptedMachine(cluster.controller, "holder")
+    assert (await cluster.admin("POST", "models", model_path="us/tiny")).is_success
+    assert "has no model.safetensors" in (await cluster.admin("POST", "models", model_path=str(folder))).text

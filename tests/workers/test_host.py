@@ -1,6 +1,9 @@
-"""What a free machine offers, and the file by which a probe knows that it is ready."""
+"""What a free machine offers, how it keeps its models, and the file by which a probe knows that it is ready."""
 
+import asyncio
 import os
+import sys
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -8,6 +11,8 @@ from common.errors import SetupError
 from common.machines import Load
 from common.manifests import Source
 from tests.support.cluster import eventually, worker_settings
+from tests.support.parrot import save_parrot
+from workers.files.survey import survey
 from workers.host.agent import Agent
 from workers.host.devices import Devices
 from workers.host.readiness import marking_ready
@@ -44,6 +49,38 @@ def test_flags_and_the_environment_choose_the_devices(two_gpus, monkeypatch):
     assert [(each.gpus, each.memory) for each in measured().offered] == [((0,), 72 * GIB)]
     with pytest.raises(SetupError, match="needs as many GPUs, and there are 1"):
         measured(tensor_parallel_size=2)
+
+
+def checkpoint(folder, megabytes=0):
+    return survey(str(save_parrot(folder / str(megabytes), "word", megabytes, n_layer=1, n_head=1)), None)
+
+
+def placed(source, spare=0):
+    """A machine with one model, which is not started, and that much memory to spare."""
+    agent = Agent(worker_settings(name="w", backend="cpu"), source.least_memory + spare)
+    agent.devices.offer()
+    return agent.runs, agent.runs.place(Load("m", source, "0", 0, source.least_memory))
+
+
+async def test_wider_weights_get_more_memory_or_are_refused_beforehand(tmp_path):
+    runs, supervisor = placed(checkpoint(tmp_path), spare=2 << 20)
+    with pytest.raises(SetupError, match="needs 3 MiB more memory than the weights now served, and 2 MiB is left"):
+        await runs.prepare("w.m", checkpoint(tmp_path, 3))
+    old, supervisor.swap = supervisor.edition, AsyncMock()
+    await runs.swap("w.m", wider := checkpoint(tmp_path, 1), "1")
+    (new,), how = supervisor.swap.call_args
+    assert (new.memory, new.settings.weights_version, how) == (wider.least_memory, "1", {"beside": False})
+    assert new.settings.max_total_tokens == old.settings.max_total_tokens == 2048
+
+
+async def test_a_process_that_cannot_be_started_is_tried_again_with_a_reason(tmp_path, monkeypatch):
+    runs, supervisor = placed(checkpoint(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone"))
+    keeping = asyncio.create_task(runs.keep(supervisor))
+    await eventually(lambda: supervisor.status().failures >= 2 or keeping.done())
+    assert "could not be started: No such file" in supervisor.status().reason
+    supervisor.drain()
+    await keeping
 
 
 async def test_the_ready_file_follows_the_machine_and_is_never_one_of_the_users(tmp_path):

@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from common.errors import SetupError
+from common.printable import printable
 
 _DEFINING_OPTIONS = (
     "model_type",
@@ -21,6 +22,7 @@ _DEFINING_OPTIONS = (
 )
 _OPTIONAL_TENSORS = ("lm_head.weight", "inv_freq", "position_ids")  # which one trainer saves and another does not
 _LONGEST_HEADER = 100 << 20
+_MOST_TOKEN_BYTES = 1 << 40  # whatever a config claims, sizes must fit the 64 bits of a message
 
 
 class _Tensor(msgspec.Struct):
@@ -31,7 +33,7 @@ class _Tensor(msgspec.Struct):
 def architecture_of(config: dict[str, Any], weights: Iterable[Path]) -> dict[str, str]:
     """Refuses weights that are cut short."""
     options = _language_options(config)
-    found = {name: str(options[name]) for name in _DEFINING_OPTIONS if options.get(name) is not None}
+    found = {name: printable(str(options[name])) for name in _DEFINING_OPTIONS if options.get(name) is not None}
     shapes = sorted(
         item for path in weights for item in _shapes(path).items() if not item[0].endswith(_OPTIONAL_TENSORS)
     )
@@ -52,7 +54,7 @@ def token_bytes_of(config: dict[str, Any]) -> int:
     heads = _number(options, "num_attention_heads", "n_head")
     size = _number(options, "head_dim") or _number(options, "hidden_size", "n_embd") // max(heads, 1)
     layers = _number(options, "num_hidden_layers", "n_layer")
-    return 2 * 4 * layers * (_number(options, "num_key_value_heads") or heads) * size
+    return min(2 * 4 * layers * (_number(options, "num_key_value_heads") or heads) * size, _MOST_TOKEN_BYTES)
 
 
 def _language_options(config: dict[str, Any]) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from pathlib import Path
 
 from common.errors import SetupError
 from common.manifests import File, Source
+from common.printable import printable
 from workers.files.shapes import architecture_of, context_length_of, token_bytes_of
 from workers.sources import ListedCheckpoint, cached_folder, hub_checksum, open_checkpoint
 
 # Nothing else in a folder is ever sent: no optimiser state, no pickle, no hidden file.
 _BESIDE_WEIGHTS = re.compile(r"[^./\\][^/\\]*\.(json|jinja|txt|model|tiktoken|py)|[0-9]+_\w+/\w+\.(json|safetensors)")
+_SHARD = re.compile(r"\w[^/\\\ud800-\udfff]*\.safetensors")
 _INDEX = "model.safetensors.index.json"
 
 
@@ -24,7 +26,7 @@ def survey(path: str, revision: str | None) -> Source:
     stated = {name: hub_checksum(path, name, revision) for name in weights if checkpoint.is_on_hub}
     architecture = architecture_of(config, () if any(stated.values()) else map(checkpoint.file, weights))
     files = []
-    for name in sorted({*weights, *filter(_BESIDE_WEIGHTS.fullmatch, checkpoint.files)}):
+    for name in sorted({*weights, *_names_beside_weights(checkpoint)}):
         try:
             files.append(File(name, *(stated.get(name) or measure(checkpoint.file(name)))))
         except OSError as error:
@@ -41,8 +43,12 @@ def survey(path: str, revision: str | None) -> Source:
 
 def local_folders(path: str, revision: str | None) -> list[Path]:
     """Where this machine may already have it."""
-    folder = Path(os.path.expanduser(path))  # noqa: PTH111 (Path's own raises for an unknown user)
-    return [folder] if os.path.isdir(folder) else list(filter(None, [cached_folder(path, revision)]))  # noqa: PTH112
+    return list(filter(None, [folder_named(path) or cached_folder(path, revision)]))
+
+
+def folder_named(path: str) -> Path | None:
+    folder = os.path.expanduser(path)  # noqa: PTH111 (Path's own raises for an unknown user)
+    return Path(folder) if os.path.isdir(folder) else None  # noqa: PTH112
 
 
 def architecture_in(folder: Path) -> dict[str, str]:
@@ -69,15 +75,23 @@ def _checksum(path: Path, _unchanged_while: object) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _names_beside_weights(checkpoint: ListedCheckpoint) -> list[str]:
+    """Without a pipe, whose reading never ends, or a name that is not UTF-8, which no message can carry."""
+    names = [name for name in checkpoint.files if _BESIDE_WEIGHTS.fullmatch(name) and printable(name) == name]
+    if checkpoint.is_on_hub:
+        return names
+    return [name for name in names if (path := checkpoint.folder / name).is_file() or not path.exists()]
+
+
 def _weight_names(checkpoint: ListedCheckpoint) -> list[str]:
     if "model.safetensors" in checkpoint:
         return ["model.safetensors"]
     shards = checkpoint.options(_INDEX).get("weight_map")
     names = sorted(set(map(str, shards.values()))) if isinstance(shards, dict) else []
-    if names and all(name in checkpoint and re.fullmatch(r"\w[^/\\]*\.safetensors", name) for name in names):
+    if names and all(name in checkpoint and _SHARD.fullmatch(name) for name in names):
         return names
     # Many of mlx-lm's checkpoints have the index of the model that they were made from.
     if "quantization" in checkpoint.config and (loose := fnmatch.filter(checkpoint.files, "model*.safetensors")):
-        return sorted(loose)
+        return sorted(filter(_SHARD.fullmatch, loose))
     checkpoint.weight_files()  # which says what is missing
     raise SetupError(f"{checkpoint.name} keeps its shards in folders, which is not supported. Put them at its top.")

@@ -26,9 +26,10 @@ from common.machines import (
 )
 from common.manifests import Source
 from common.messages import MACHINE_PATH, Directory, Drain, LinkMessage
+from common.printable import printable
 from workers.files.courier import Courier
 from workers.files.shelf import Shelf
-from workers.files.survey import local_folders, survey
+from workers.files.survey import folder_named, survey
 from workers.files.threads import in_background
 from workers.host.devices import Devices
 from workers.host.runs import Runs
@@ -125,7 +126,7 @@ class Agent:
         try:
             outcome = Outcome(order.number, source=await self._carry_out(url, order.task))
         except SetupError as error:
-            outcome = Outcome(order.number, str(error), isinstance(error, _AbsentError))
+            outcome = Outcome(order.number, printable(str(error)), isinstance(error, _AbsentError))
         except Exception as error:  # one order's fault must not end the models that run here
             logger.exception("An order failed.")
             outcome = Outcome(order.number, f"{self._settings.name} failed with {type(error).__name__}; see its log.")
@@ -159,13 +160,13 @@ class Agent:
                 await self.runs.prepare(worker, source)
             case Swap(worker, source, version):
                 await self.runs.swap(worker, source, version)
-            case Revert(worker):
-                await self.runs.revert(worker)
+            case Revert(worker, version):
+                await self.runs.revert(worker, version)
         return None
 
 
 def _survey(path: str, revision: str | None) -> Source:
     try:
         return survey(path, revision)
-    except SetupError as error:
-        raise (error if local_folders(path, revision) else _AbsentError(str(error))) from None
+    except SetupError as error:  # a hub cache that is here may hold only the small files
+        raise (error if folder_named(path) else _AbsentError(str(error))) from None

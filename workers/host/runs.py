@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from common.errors import SetupError
 from common.machines import Load
 from common.manifests import Source, difference
+from common.sizes import readable_size
 from workers.files.courier import Courier
 from workers.files.survey import architecture_in, local_folders
 from workers.files.threads import in_background
@@ -44,8 +45,8 @@ class Runs:
         name = self._worker_name(order)
         if name in self.supervisors or not 0 <= order.device < len(self._devices.offered):
             raise SetupError(f"{self._name} cannot take {order.model} on its device {order.device} now.")
-        edition = Edition(self._devices.settings_for(order, name), order.source)
-        self.supervisors[name] = Supervisor(edition, self._courier.obtain, self._on_change, order.device, order.memory)
+        edition = Edition(self._devices.settings_for(order, name), order.source, order.memory)
+        self.supervisors[name] = Supervisor(edition, self._courier.obtain, self._on_change, order.device)
         return self.supervisors[name]
 
     async def keep(self, supervisor: Supervisor) -> None:
@@ -67,33 +68,53 @@ class Runs:
     def need(self, digest: str) -> bool:
         """Whether a worker that stays would load that copy again after a crash."""
         staying = (each for each in self.supervisors.values() if each.status().state != "draining")
-        editions = (each.edition for each in staying)
-        return digest in (source.digest if source else Path(settings.model_path).name for settings, source in editions)
+        held = (each.edition[:2] for each in staying)
+        return digest in (source.digest if source else Path(settings.model_path).name for settings, source in held)
 
     async def prepare(self, worker: str, source: Source) -> None:
-        folder = await self.find(worker).fetch(source)
+        supervisor = self.find(worker)
+        growth, unreserved = _growth(supervisor.edition, source), self._unreserved(supervisor)
+        if unreserved is not None and growth > max(unreserved, 0):
+            raise SetupError(
+                f"{source.path} needs {readable_size(growth)} more memory than the weights now served, and "
+                f"{readable_size(max(unreserved, 0))} is left here. Save it in their type, or remove a model."
+            )
+        folder = await supervisor.fetch(source)
         if how := difference(self._architectures.get(worker, {}), await in_background(lambda: architecture_in(folder))):
             raise SetupError(f"{source.path} is another architecture: {how}.")
 
     async def swap(self, worker: str, source: Source, version: str) -> None:
         supervisor = self.find(worker)
-        settings, current = supervisor.edition
-        if (current and current.digest, settings.weights_version) != (source.digest, version):
-            await self.prepare(worker, source)
-            await self._swap(supervisor, Edition(replace(settings, weights_version=version), source), source)
+        settings, current, memory = supervisor.edition
+        if (current and current.digest, settings.weights_version) == (source.digest, version):
+            return
+        await self.prepare(worker, source)
+        if supervisor.device is None:
+            settings = replace(settings, weights_version=version)
+        else:
+            memory += _growth(supervisor.edition, source)
+            order = Load(settings.model_names[0], source, version, supervisor.device, memory)
+            settings = self._devices.settings_for(order, worker)
+        await self._swap(supervisor, Edition(settings, source, memory), source)
 
-    async def revert(self, worker: str) -> None:
+    async def revert(self, worker: str, version: str) -> None:
         supervisor = self.find(worker)
-        if source := supervisor.edition.source:
+        settings, source, _ = supervisor.edition
+        if source and settings.weights_version == version:
             await self._swap(supervisor, supervisor.previous, source)
 
+    def _unreserved(self, supervisor: Supervisor) -> int | None:
+        """Of its device, if it was placed."""
+        if supervisor.device is None:
+            return None
+        device = self._devices.offered[supervisor.device]
+        neighbours = (each for each in self.supervisors.values() if each.device == supervisor.device)
+        return device.memory - sum(each.edition.memory + device.overhead for each in neighbours)
+
     async def _swap(self, supervisor: Supervisor, edition: Edition, alike: Source) -> None:
-        unreserved = None
-        if supervisor.device is not None:
-            held = sum(each.memory for each in self.supervisors.values() if each.device == supervisor.device)
-            unreserved = self._devices.offered[supervisor.device].memory - held
+        unreserved = self._unreserved(supervisor)
         beside = await in_background(
-            lambda: self._devices.has_room_beside(edition.settings, alike, supervisor.memory, unreserved)
+            lambda: self._devices.has_room_beside(edition.settings, alike, edition.memory, unreserved)
         )
         how = "beside the old" if beside else "in place of the old, as two copies do not fit; requests wait meanwhile"
         logger.info("Worker %s loads other weights %s.", edition.settings.name, how)
@@ -102,7 +123,7 @@ class Runs:
     async def _note_architecture(self, supervisor: Supervisor) -> None:
         """As soon as it serves: a trainer may write its next checkpoint over this one."""
         await supervisor.has_served.wait()
-        settings, source = supervisor.edition
+        settings, source, _ = supervisor.edition
         with contextlib.suppress(SetupError):  # a backend of the user's own may read anything
             folders = [await supervisor.fetch(source)] if source else []
             for folder in folders or await in_background(lambda: local_folders(settings.model_path, settings.revision)):
@@ -115,3 +136,8 @@ class Runs:
             stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rstrip("/").rpartition("/")[2])[:35]
             model = f"{stem}-{hashlib.sha256(model.encode()).hexdigest()[:4]}"
         return f"{self._name}.{model}" + (f".{order.device}" if len(self._devices.offered) > 1 else "")
+
+
+def _growth(edition: Edition, source: Source) -> int:
+    """A trainer may save in float32 what is served in 16 bits."""
+    return source.size - edition.source.size if edition.source else 0
