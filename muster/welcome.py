@@ -1,5 +1,6 @@
 """What a command prints once the cluster is up: enough to use it, and to add a machine."""
 
+import contextlib
 import json
 import logging
 import shlex
@@ -48,10 +49,11 @@ def _network_address() -> str:
 
 def announce(news: str, in_full: str) -> None:
     """With JSON logs, what we print is collected rather than read, so it must hold no secret."""
-    if is_json():
-        logger.info("%s", news)
-    else:
-        print(in_full, flush=True)
+    if not is_json():
+        with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end the server
+            print(in_full, flush=True)
+            return
+    logger.info("%s", news)
 
 
 def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:
