@@ -22,16 +22,16 @@ def listening(flags: GatewayFlags) -> Iterator[tuple[socket.socket, Endpoint]]:
     check_certificate(flags.ssl_certfile, flags.ssl_keyfile)
     with listen(flags.host, flags.port) as listener:
         host, port = listener.getsockname()[:2]
-        endpoint = Endpoint(host, port, secure=flags.ssl_certfile is not None)
+        endpoint = Endpoint(host, port, flags.ssl_certfile is not None, _advertised_url(flags))
         if not is_loopback(endpoint.host) and not endpoint.secure:
             logger.warning("Traffic is not encrypted. On a network that you do not trust, pass --ssl-certfile.")
         yield listener, endpoint
 
 
-def advertised_url(flags: GatewayFlags, endpoint: Endpoint) -> str:
-    if address := flags.advertise_address:
-        return base_url(address if "://" in address or not endpoint.secure else f"https://{address}", "a gateway's")
-    return endpoint.local_url if is_loopback(endpoint.host) else endpoint.remote_url
+def _advertised_url(flags: GatewayFlags) -> str | None:
+    if not (address := flags.advertise_address):
+        return None
+    return base_url(address if "://" in address or not flags.ssl_certfile else f"https://{address}", "a gateway's")
 
 
 def gateway_settings(

@@ -12,7 +12,7 @@ from gateway.liaison import Liaison
 from gateway.uplink import Uplinks
 from muster.credentials import api_keys_for, checked_secret, given_api_keys, secret_store
 from muster.flags import DialFlags, GatewayFlags, LocalFlags
-from muster.front import advertised_url, close_gracefully, gateway_settings, listening
+from muster.front import close_gracefully, gateway_settings, listening
 from muster.server import serving
 from muster.welcome import announce
 
@@ -40,7 +40,7 @@ async def run_gateway(local: LocalFlags, flags: GatewayFlags, dial: DialFlags, c
             is_informed.set()
 
         async with asyncio.TaskGroup() as tasks:
-            address = advertised_url(flags, endpoint)
+            address = endpoint.public_url
             if is_loopback_url(address) and not any(map(is_loopback_url, controllers)):
                 logger.warning("Workers on other machines cannot reach %s. Pass --host 0.0.0.0.", address)
             uplinks = Uplinks(controllers, address, admin_key, trust, Liaison(dispatcher), on_access)

@@ -20,7 +20,7 @@ from controller.store.sqlite_store import FILE_NAME, SqliteStore
 from gateway.settings import GatewaySettings
 from muster.credentials import Credentials, controller_credentials, secret_store, stored_secrets
 from muster.flags import ClusterFlags, ControllerFlags
-from muster.front import advertised_url, gateway_settings
+from muster.front import gateway_settings
 from muster.sharing import Sharing
 from muster.welcome import Endpoint
 
@@ -36,7 +36,7 @@ class State(NamedTuple):
 
 @contextlib.asynccontextmanager
 async def open_state(cluster: ClusterFlags, flags: ControllerFlags, endpoint: Endpoint) -> AsyncIterator[State]:
-    folder, addresses = secret_store(cluster), AddressBook(advertised_url(flags, endpoint))
+    folder, addresses = secret_store(cluster), AddressBook(endpoint.public_url)
 
     def keep_token(token: str) -> None:
         """Where this machine's workers and commands look for it."""

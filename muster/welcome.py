@@ -24,13 +24,21 @@ class Endpoint:
     host: str  # as bound
     port: int
     secure: bool
+    advertised: str | None = None  # by the user
 
     @property
     def local_url(self) -> str:
         return http_url(_EVERYWHERE.get(self.host, self.host), self.port, secure=self.secure)
 
     @property
+    def public_url(self) -> str:
+        """Where it can be reached as it now listens."""
+        return self.local_url if is_loopback(self.host) and not self.advertised else self.remote_url
+
+    @property
     def remote_url(self) -> str:
+        if self.advertised:
+            return self.advertised
         if self.secure:  # a certificate is made out to a name
             return http_url(socket.gethostname(), self.port, secure=True)
         is_specific = self.host not in _EVERYWHERE and not is_loopback(self.host)
@@ -69,7 +77,7 @@ def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None
     if model_name != model_path:
         worker += ["--model-names", model_name or ""]
     worker += ["--controller-address", endpoint.remote_url, "--join-token", join_token]
-    if is_loopback(endpoint.host):
+    if is_loopback(endpoint.host) and not endpoint.advertised:
         joining = "To add another machine, first start this again with --host 0.0.0.0, then run there:"
     else:
         joining = "To add another machine, run there:"

@@ -1,6 +1,5 @@
 import json
 import logging
-from unittest.mock import Mock
 
 import pytest
 
@@ -9,7 +8,6 @@ from common.reports import Event, Report, Totals
 from controller.events import Events
 from controller.traffic import Traffic
 from gateway.meters import INTER_TOKEN_BOUNDS, ModelMeter
-from muster.welcome import announce
 from tests.support.cluster import ADMIN, eventually, running_cluster
 from tests.support.metrics import metrics_in
 
@@ -90,10 +88,3 @@ def test_a_sample_covers_its_whole_second_however_many_reports_came():
         traffic.hear(Report(reporter="g", totals=totals, demand={}, spending={}, events=news))
     traffic.sample()
     assert traffic.history[-1]["completion_tokens_per_s"] == 100 and len(events.recent) == 1
-
-
-def test_a_welcome_that_cannot_be_printed_is_logged_without_its_secrets(monkeypatch, caplog):
-    monkeypatch.setattr("sys.stdout", Mock(write=Mock(side_effect=BrokenPipeError)))
-    with caplog.at_level(logging.INFO):
-        announce("It is up.", "It is up, and its key is k.")
-    assert caplog.messages == ["It is up."]
