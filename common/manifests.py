@@ -1,7 +1,7 @@
 """A checkpoint, named by its content: wherever these very files lie, they are it."""
 
 import hashlib
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
@@ -29,9 +29,11 @@ class Source(Struct, frozen=True, kw_only=True):
     path: str  # a folder or a hub name, as the admin gave it
     revision: str | None = None
     files: tuple[File, ...]
-    architecture: dict[str, str] = {}  # what other weights must share to replace these
+    architecture: dict[str, str] = {}
     context_length: int | None = None
     token_bytes: int = 0  # of the cache
+    text_parts: frozenset[str] = frozenset()  # "tokenizer" and "chat template", if it has them
+    is_folder: bool = False  # so the hub's model of that name, if there is one, is another
 
     @property
     def digest(self) -> str:
@@ -41,6 +43,10 @@ class Source(Struct, frozen=True, kw_only=True):
     def version(self) -> str:
         """The label of a model that has been updated to these weights."""
         return self.digest[:12]
+
+    @property
+    def build(self) -> "Build":
+        return Build(self.architecture, self.text_parts)
 
     @property
     def size(self) -> int:
@@ -58,7 +64,17 @@ class Source(Struct, frozen=True, kw_only=True):
         return self.memory_for(min(_USUAL_STREAMS * (self.context_length or _USUAL_CACHE_TOKENS), _USUAL_CACHE_TOKENS))
 
 
-def difference(old: dict[str, str], new: dict[str, str]) -> str | None:
-    """The first between two architectures, as the end of a sentence. What only one states is not compared."""
-    name = next((name for name in old if new.get(name, old[name]) != old[name]), None)
-    return name and f"its `{name}` is {new[name]}, and that of the weights now served is {old[name]}"
+class Build(NamedTuple):
+    """What other weights must have in common with a checkpoint to replace it."""
+
+    architecture: dict[str, str]
+    text_parts: frozenset[str]
+
+    def objection_to(self, new: "Build") -> str | None:
+        """As the end of a sentence about the new one. What only one architecture states is not compared."""
+        for name, old in self.architecture.items():
+            if (other := new.architecture.get(name, old)) != old:
+                return f"is another architecture: its `{name}` is {other}, and that of the weights now served is {old}."
+        if lacking := self.text_parts - new.text_parts:
+            return f"has no {' and no '.join(sorted(lacking, reverse=True))}. Save the model's tokenizer there too."
+        return None

@@ -11,7 +11,6 @@ from common import limits
 from common.admin import WeightUpdate
 from common.errors import Problem, RequestError, excerpt
 from common.machines import Run, Swap
-from common.manifests import difference
 from controller.events import Events
 from controller.machines import Machine, Machines
 from controller.models.catalog import Catalog, Listing
@@ -53,9 +52,8 @@ class Updates:
         with self.alone(model):
             source = await self._relay.survey(asked.model_path, asked.revision)
             if listing := self._catalog.listings.get(model):
-                if how := difference(listing.source.architecture, source.architecture):
-                    message = f"{source.path} is another architecture: {how}."
-                    raise RequestError.invalid("model_path", message, "invalid_model")
+                if objection := listing.source.build.objection_to(source.build):
+                    raise RequestError.invalid("model_path", f"{source.path} {objection}", "invalid_model")
                 self._placer.check_size(listing.with_weights(source))
             self._check_workers(model)
             before = {run.digest for _, run in self._machines.runs() if model in run.models}

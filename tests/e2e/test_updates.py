@@ -9,6 +9,8 @@ def test_a_lone_worker_without_room_for_two_copies_fails_no_request(site):
     old, new, broken = (save_parrot(site.folder / word, word) for word in ("old", "new", "broken"))
     wider, longer = save_parrot(site.folder / "wider", "x", hidden_size=9), save_parrot(site.folder / "longer", "x", 1)
     (cut := save_parrot(site.folder / "cut", "x") / "model.safetensors").write_bytes(cut.read_bytes()[:-1])
+    for folder in (old, new, broken):
+        (folder / "tokenizer.json").write_text("{}")
     worker = site.join("w", "--model-path", old, "--model-names", "m", "--max-memory", "1GiB").until_output(
         "is serving"
     )
@@ -19,6 +21,7 @@ def test_a_lone_worker_without_room_for_two_copies_fails_no_request(site):
             (wider, "its `hidden_size` is 9"),
             (longer, "its `tensors`"),
             (cut.parent, "is damaged"),
+            (save_parrot(site.folder / "bare", "x"), "has no tokenizer"),
             (broken, "These weights are broken"),
         ]:
             result = site.admin("POST", "update_weights", model="m", model_path=str(path))

@@ -166,9 +166,31 @@ async def test_nothing_odd_in_a_folder_stops_the_machine_that_reads_it(cluster, 
 
 async def test_a_hub_cache_without_the_weights_leaves_the_answer_to_other_machines(cluster, link, folder, monkeypatch):
     (folder / WEIGHTS).unlink()
-    monkeypatch.setattr("workers.sources.hub.model_info", Mock(side_effect=ConnectionError))
-    monkeypatch.setattr("workers.sources.hub.try_to_load_from_cache", Mock(return_value=str(folder / "config.json")))
+    cached = Mock(return_value=str(folder / "config.json"))
+    monkeypatch.setattr(
+        "workers.sources.hub", Mock(model_info=Mock(side_effect=OSError), try_to_load_from_cache=cached)
+    )
     await link("controller", is_library=True)
     ScriptedMachine(cluster.controller, "holder")
     assert (await cluster.admin("POST", "models", model_path="us/tiny")).is_success
     assert "has no model.safetensors" in (await cluster.admin("POST", "models", model_path=str(folder))).text
+
+
+async def test_weights_that_were_saved_without_the_chat_template_are_refused(cluster, link, folder):
+    (folder / "tokenizer_config.json").write_text('{"chat_template": "{{ messages }}"}')
+    await link("controller", is_library=True)
+    await cluster.admin("POST", "models", model_path=str(folder), name="m")
+    new = save_parrot(folder.parent / "new", "other", megabytes=4)
+    assert "has no chat template" in (await cluster.admin("POST", "update_weights", model_path=str(new))).text
+    (new / "chat_template.jinja").write_text("{{ messages }}")
+    assert "No worker had to load" in (await cluster.admin("POST", "update_weights", model_path=str(new))).text
+
+
+async def test_a_folder_that_is_gone_is_not_looked_for_on_the_hub(link, folder, monkeypatch):
+    monkeypatch.chdir(folder.parent)
+    monkeypatch.setattr("workers.files.shelf.download_from_hub", download := Mock())
+    source = survey(folder.name, None)
+    shutil.rmtree(folder)
+    with pytest.raises(SetupError, match="No machine has model as it was listed"):
+        await (await link("machine")).courier.obtain(source)
+    download.assert_not_called()

@@ -37,7 +37,7 @@ class Shelf:
         return found
 
     async def get_from_hub(self, source: Source, on_progress: Callable[[int], None] = lambda _: None) -> Path:
-        if source.path.startswith(("/", ".", "~")):
+        if source.is_folder or source.path.startswith(("/", ".", "~")):
             raise SetupError(
                 f"No machine has {source.path} as it was listed. Put it back, or use `muster models update`."
             )

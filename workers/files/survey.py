@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from common.errors import SetupError
-from common.manifests import File, Source
+from common.manifests import Build, File, Source
 from common.printable import printable
 from workers.files.shapes import architecture_of, context_length_of, token_bytes_of
 from workers.sources import ListedCheckpoint, cached_folder, hub_checksum, open_checkpoint
@@ -16,6 +16,10 @@ from workers.sources import ListedCheckpoint, cached_folder, hub_checksum, open_
 # Nothing else in a folder is ever sent: no optimiser state, no pickle, no hidden file.
 _BESIDE_WEIGHTS = re.compile(r"[^./\\][^/\\]*\.(json|jinja|txt|model|tiktoken|py)|[0-9]+_\w+/\w+\.(json|safetensors)")
 _SHARD = re.compile(r"\w[^/\\\ud800-\udfff]*\.safetensors")
+_TEXT_PARTS = {
+    "tokenizer": re.compile(r"tokenizer\.json|vocab\.(json|txt)|[^/]+\.(model|tiktoken)"),
+    "chat template": re.compile(r"chat_template\.(jinja|json)"),
+}
 _INDEX = "model.safetensors.index.json"
 
 
@@ -38,6 +42,8 @@ def survey(path: str, revision: str | None) -> Source:
         architecture=architecture,
         context_length=context_length_of(config),
         token_bytes=token_bytes_of(config),
+        text_parts=_text_parts(checkpoint),
+        is_folder=folder_named(path) is not None,
     )
 
 
@@ -51,9 +57,10 @@ def folder_named(path: str) -> Path | None:
     return Path(folder) if os.path.isdir(folder) else None  # noqa: PTH112
 
 
-def architecture_in(folder: Path) -> dict[str, str]:
+def build_in(folder: Path) -> Build:
     checkpoint = open_checkpoint(str(folder))
-    return architecture_of(checkpoint.config, map(checkpoint.file, _weight_names(checkpoint)))
+    architecture = architecture_of(checkpoint.config, map(checkpoint.file, _weight_names(checkpoint)))
+    return Build(architecture, _text_parts(checkpoint))
 
 
 def is_whole(path: Path, file: File) -> bool:
@@ -73,6 +80,14 @@ def measure(path: Path) -> tuple[int, str]:
 def _checksum(path: Path, _unchanged_while: object) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _text_parts(checkpoint: ListedCheckpoint) -> frozenset[str]:
+    """Trainers often save weights without them."""
+    parts = {part for part, pattern in _TEXT_PARTS.items() if any(map(pattern.fullmatch, checkpoint.files))}
+    if checkpoint.options("tokenizer_config.json").get("chat_template"):
+        parts.add("chat template")
+    return frozenset(parts)
 
 
 def _names_beside_weights(checkpoint: ListedCheckpoint) -> list[str]:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from common.errors import SetupError
 from common.sizes import readable_size
-from workers.files.survey import architecture_in, local_folders
+from workers.files.survey import build_in, local_folders
 from workers.files.threads import in_background
 from workers.host.agent import Agent
 from workers.host.readiness import marking_ready
@@ -79,7 +79,7 @@ async def _with_clusters_copy(agent: Agent, settings: WorkerSettings) -> WorkerS
     def is_here() -> bool:
         folders = local_folders(settings.model_path, settings.revision)
         try:
-            return any(map(architecture_in, folders))
+            return any(map(build_in, folders))
         except SetupError:
             return False
 

@@ -13,10 +13,10 @@ from msgspec.structs import replace
 
 from common.errors import SetupError
 from common.machines import Load
-from common.manifests import Source, difference
+from common.manifests import Build, Source
 from common.sizes import readable_size
 from workers.files.courier import Courier
-from workers.files.survey import architecture_in, local_folders
+from workers.files.survey import build_in, local_folders
 from workers.files.threads import in_background
 from workers.host.devices import Devices
 from workers.settings import WorkerSettings
@@ -32,7 +32,7 @@ class Runs:
         self._devices = devices
         self._courier = courier
         self._on_change = on_change
-        self._architectures: dict[str, dict[str, str]] = {}
+        self._builds: dict[str, Build] = {}
 
     def name_own(self, settings: WorkerSettings) -> Supervisor:
         """The model of --model-path."""
@@ -51,13 +51,13 @@ class Runs:
 
     async def keep(self, supervisor: Supervisor) -> None:
         name = supervisor.edition.settings.name
-        noting = asyncio.create_task(self._note_architecture(supervisor))
+        noting = asyncio.create_task(self._note_build(supervisor))
         try:
             await supervisor.run()
         finally:
             noting.cancel()
             del self.supervisors[name]
-            self._architectures.pop(name, None)
+            self._builds.pop(name, None)
             self._on_change()
 
     def find(self, worker: str) -> Supervisor:
@@ -80,8 +80,9 @@ class Runs:
                 f"{readable_size(max(unreserved, 0))} is left here. Save it in their type, or remove a model."
             )
         folder = await supervisor.fetch(source)
-        if how := difference(self._architectures.get(worker, {}), await in_background(lambda: architecture_in(folder))):
-            raise SetupError(f"{source.path} is another architecture: {how}.")
+        new = await in_background(lambda: build_in(folder))
+        if (old := self._builds.get(worker)) and (objection := old.objection_to(new)):
+            raise SetupError(f"{source.path} {objection}")
 
     async def swap(self, worker: str, source: Source, version: str) -> None:
         supervisor = self.find(worker)
@@ -120,14 +121,15 @@ class Runs:
         logger.info("Worker %s loads other weights %s.", edition.settings.name, how)
         await supervisor.swap(edition, beside=beside)
 
-    async def _note_architecture(self, supervisor: Supervisor) -> None:
+    async def _note_build(self, supervisor: Supervisor) -> None:
         """As soon as it serves: a trainer may write its next checkpoint over this one."""
         await supervisor.has_served.wait()
         settings, source, _ = supervisor.edition
         with contextlib.suppress(SetupError):  # a backend of the user's own may read anything
             folders = [await supervisor.fetch(source)] if source else []
             for folder in folders or await in_background(lambda: local_folders(settings.model_path, settings.revision)):
-                self._architectures[settings.name] = await in_background(partial(architecture_in, folder))
+                architecture, parts = await in_background(partial(build_in, folder))
+                self._builds[settings.name] = Build(architecture, parts - _given_by_flags(settings))
 
     def _worker_name(self, order: Load) -> str:
         """It goes into headers and paths, and no two models may share it."""
@@ -141,3 +143,9 @@ class Runs:
 def _growth(edition: Edition, source: Source) -> int:
     """A trainer may save in float32 what is served in 16 bits."""
     return source.size - edition.source.size if edition.source else 0
+
+
+def _given_by_flags(settings: WorkerSettings) -> set[str]:
+    if settings.tokenizer_path:
+        return {"tokenizer", "chat template"}
+    return {"chat template"} if settings.chat_template else set()
