@@ -14,9 +14,11 @@ def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
     site.start_controller("--log-format", "json")
     other = f"http://127.0.0.1:{(port := free_port())}"
     gateway = site.start("launch-gateway", "--port", port)
+    watching = site.start("muster", "status", "--watch")
     word = save_parrot(site.folder / "model", "\x1b[2Jhello")
     worker = site.join("w", "--model-path", word, "--model-names", "[red]m", "--log-format", "json")
     secret = site.muster("keys", "create", "=ada", "--rpm", 100, "--expires", "30d").strip()
+    watching.until_output("The key =ada has been made")
     site.controller.signal_all(signal.SIGKILL)
     site.start_controller("--log-format", "json")
     key, token = {"authorization": f"Bearer {secret}"}, site.admin("GET", "join-token").json()["join_token"]
@@ -38,6 +40,7 @@ def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
     assert (total("completion_tokens_total"), total("inter_token_seconds_count"), total("worker_limit")) == (7, 5, 16)
     (row,) = [line.split() for line in site.muster("status").splitlines() if line.startswith("w ")]
     assert row[:5] == ["w", "ready", "parrot", "[red]m", "0/16"]
+    watching.until_output("first token in")  # so it has outlasted the first controller
 
     gateway.process.terminate()
     assert gateway.process.wait(30) == 0
