@@ -32,8 +32,7 @@ class Listing(Struct, frozen=True, kw_only=True):
         return self.memory or max(self.source.usual_memory, self.least_memory)
 
     def with_weights(self, source: Source) -> "Listing":
-        """The cache keeps its size, though the weights may be of a wider or a narrower type."""
-        memory = self.memory and self.memory + source.size - self.source.size
+        memory = self.memory and max(self.memory, source.least_memory)
         return replace(self, source=source, version=source.version, memory=memory)
 
 

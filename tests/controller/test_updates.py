@@ -1,7 +1,5 @@
 """Weight updates while the cluster changes under them. `tests/e2e/test_updates.py` has real processes."""
 
-import pytest
-
 from common import limits
 from common.machines import Prepare, Swap
 from controller.store.base import StoreAwayError
@@ -82,7 +80,7 @@ async def test_a_replica_that_missed_an_update_catches_up(monkeypatch):
         await eventually(lambda: machine.versions == [NEW])
 
 
-@pytest.mark.parametrize(("gib", "words"), [(7, "now has the weights"), (8, "needs 9.0 GiB of memory")])
-async def test_wider_weights_take_more_memory_and_leave_the_cache_its_size(cluster, gib, words):
-    await serving_on(cluster, "a", memory=gib * GIB)
-    assert words in (await update(cluster, "wide"))["message"] and listed(cluster).memory == 8 * GIB
+async def test_wider_weights_raise_a_memory_setting_that_is_too_low_and_must_fit_a_machine(cluster):
+    await serving_on(cluster, "a", memory=2 * GIB)
+    assert (await update(cluster, "wide"))["success"] and listed(cluster).memory == weights("wide").least_memory
+    assert "the largest machine, a, has 8.0 GiB" in (await update(cluster, "huge"))["message"]

@@ -11,8 +11,8 @@ GIB = 1 << 30
 
 
 def weights(path):
-    """Those of a path that starts with `wide` are twice as large."""
-    return Source(path=path, files=(File("model.safetensors", GIB * (1 + path.startswith("wide")), path),))
+    size = GIB * {"wide": 2, "huge": 8}.get(path, 1)
+    return Source(path=path, files=(File("model.safetensors", size, path),))
 
 
 class ScriptedMachine:

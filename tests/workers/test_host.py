@@ -52,25 +52,25 @@ def test_flags_and_the_environment_choose_the_devices(two_gpus, monkeypatch):
 
 
 def checkpoint(folder, megabytes=0):
-    return survey(str(save_parrot(folder / str(megabytes), "word", megabytes, n_layer=1, n_head=1)), None)
+    return survey(str(save_parrot(folder / str(megabytes), "word", megabytes, n_layer=1, n_head=1, head_dim=128)), None)
 
 
-def placed(source, spare=0):
-    """A machine with one model, which is not started, and that much memory to spare."""
-    agent = Agent(worker_settings(name="w", backend="cpu"), source.least_memory + spare)
+def placed(source):
+    """A machine with one model, which is not started. Its cache has 2 MiB over the least, and 2 MiB are unreserved."""
+    agent = Agent(worker_settings(name="w", backend="cpu"), source.least_memory + (4 << 20))
     agent.devices.offer()
-    return agent.runs, agent.runs.place(Load("m", source, "0", 0, source.least_memory))
+    return agent.runs, agent.runs.place(Load("m", source, "0", 0, source.least_memory + (2 << 20)))
 
 
-async def test_wider_weights_get_more_memory_or_are_refused_beforehand(tmp_path):
-    runs, supervisor = placed(checkpoint(tmp_path), spare=2 << 20)
-    with pytest.raises(SetupError, match="needs 3 MiB more memory than the weights now served, and 2 MiB is left"):
-        await runs.prepare("w.m", checkpoint(tmp_path, 3))
-    old, supervisor.swap = supervisor.edition, AsyncMock()
-    await runs.swap("w.m", wider := checkpoint(tmp_path, 1), "1")
-    (new,), how = supervisor.swap.call_args
-    assert (new.memory, new.settings.weights_version, how) == (wider.least_memory, "1", {"beside": False})
-    assert new.settings.max_total_tokens == old.settings.max_total_tokens == 2048
+async def test_larger_weights_take_spare_memory_and_then_the_caches_or_are_refused_beforehand(tmp_path):
+    runs, supervisor = placed(checkpoint(tmp_path))
+    supervisor.swap = AsyncMock()
+    for megabytes in (1, 3):
+        await runs.swap("w.m", checkpoint(tmp_path, megabytes), "1")
+    editions = [supervisor.edition, *(call.args[0] for call in supervisor.swap.call_args_list)]
+    assert [each.settings.max_total_tokens for each in editions] == [4096, 4096, 3071]  # a longer header takes one
+    with pytest.raises(SetupError, match="needs 775 MiB of memory, and this machine has 774 MiB for it"):
+        await runs.prepare("w.m", checkpoint(tmp_path, 5))
 
 
 async def test_a_process_that_cannot_be_started_is_tried_again_with_a_reason(tmp_path, monkeypatch):

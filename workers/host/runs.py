@@ -73,11 +73,10 @@ class Runs:
 
     async def prepare(self, worker: str, source: Source) -> None:
         supervisor = self.find(worker)
-        growth, unreserved = _growth(supervisor.edition, source), self._unreserved(supervisor)
-        if unreserved is not None and growth > max(unreserved, 0):
+        if supervisor.device is not None and (memory := self._memory_for(supervisor, source)) < source.least_memory:
             raise SetupError(
-                f"{source.path} needs {readable_size(growth)} more memory than the weights now served, and "
-                f"{readable_size(max(unreserved, 0))} is left here. Save it in their type, or remove a model."
+                f"{source.path} needs {readable_size(source.least_memory)} of memory, and this machine has "
+                f"{readable_size(memory)} for it. Save it in the type of the weights now served, or remove a model."
             )
         folder = await supervisor.fetch(source)
         new = await in_background(lambda: build_in(folder))
@@ -93,7 +92,7 @@ class Runs:
         if supervisor.device is None:
             settings = replace(settings, weights_version=version)
         else:
-            memory += _growth(supervisor.edition, source)
+            memory = self._memory_for(supervisor, source)
             order = Load(settings.model_names[0], source, version, supervisor.device, memory)
             settings = self._devices.settings_for(order, worker)
         await self._swap(supervisor, Edition(settings, source, memory), source)
@@ -103,6 +102,12 @@ class Runs:
         settings, source, _ = supervisor.edition
         if source and settings.weights_version == version:
             await self._swap(supervisor, supervisor.previous, source)
+
+    def _memory_for(self, supervisor: Supervisor, source: Source) -> int:
+        """A trainer may save in float32 what is served in 16 bits. The cache gives up only what the device lacks."""
+        _, current, memory = supervisor.edition
+        growth = source.size - current.size if current else 0
+        return max(memory + min(growth, self._unreserved(supervisor) or 0), min(memory, source.least_memory))
 
     def _unreserved(self, supervisor: Supervisor) -> int | None:
         """Of its device, if it was placed."""
@@ -138,11 +143,6 @@ class Runs:
             stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rstrip("/").rpartition("/")[2])[:35]
             model = f"{stem}-{hashlib.sha256(model.encode()).hexdigest()[:4]}"
         return f"{self._name}.{model}" + (f".{order.device}" if len(self._devices.offered) > 1 else "")
-
-
-def _growth(edition: Edition, source: Source) -> int:
-    """A trainer may save in float32 what is served in 16 bits."""
-    return source.size - edition.source.size if edition.source else 0
 
 
 def _given_by_flags(settings: WorkerSettings) -> set[str]:
