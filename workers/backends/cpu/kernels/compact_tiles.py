@@ -11,57 +11,24 @@ A line is 64 bytes: a 16-bit number for each of a panel's outputs, with j and j 
 
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numpy.typing import NDArray
 
 from workers.backends.cpu.kernels.float_tiles import emit_products
-from workers.backends.cpu.kernels.jit import intrinsic, kernel
+from workers.backends.cpu.kernels.jit import intrinsic
 from workers.backends.cpu.kernels.processor import FLOAT_LANES, FLOAT_SUMS, PANEL_ROWS
 from workers.backends.cpu.kernels.simd import INT, LANES, emit_load
-from workers.backends.cpu.kernels.tiling import INDEX, PANEL, Matrix, Sums, each_pass, emit_bfloat16_pair, rolled_loop
+from workers.backends.cpu.kernels.tiling import INDEX, Matrix, Sums, each_pass, emit_bfloat16_pair, rolled_loop
 
 STEP = 4
 LINE_BYTES = 4 * LANES
-_FRACTION_BITS = 7
-_EXPONENTS = 16
-_SIZE_BITS = 0x7FFF
 OWN_BITS = 0x87FF
 # The fourth weight's pieces: the line that holds each, how far left it is moved there, and its bits before that.
 PIECES = ((0, 11, 0x000F), (1, 7, 0x00F0), (2, 3, 0x0700), (2, -1, 0x8000))
 
 _WORDS = ir.VectorType(INT, FLOAT_LANES)
 _BYTE = ir.IntType(8)
-
-
-@kernel
-def write_compact_panel(lines: NDArray[np.uint16], plain: NDArray[np.uint16]) -> int:
-    """From a line for each input, into zeroed `lines`. Returns how many it took."""
-    steps, bases = len(plain) // STEP, lines[0]
-    for line in range(len(plain)):
-        for place in range(PANEL):
-            bases[place] = max(bases[place], plain[line, place] & _SIZE_BITS)
-    for place in range(PANEL):
-        bases[place] = max(0, (bases[place] >> _FRACTION_BITS) + 1 - _EXPONENTS) << _FRACTION_BITS
-    filled = 1 - (-steps // LINE_BYTES)
-    for step in range(steps):
-        is_plain = False
-        for line in range(STEP):
-            for place in range(PANEL):
-                is_plain |= plain[STEP * step + line, place] & _SIZE_BITS < bases[place]
-        lines[1 + step // LINE_BYTES, step % LINE_BYTES // 2] |= is_plain << 8 * (step % 2)
-        for line in range(STEP if is_plain else STEP - 1):
-            for place in range(PANEL):
-                lines[filled + line, place] = plain[STEP * step + line, place] - (0 if is_plain else bases[place])
-        if not is_plain:
-            for line, shift, bits in PIECES:
-                for place in range(PANEL):
-                    piece = (plain[STEP * step + STEP - 1, place] - bases[place]) & bits
-                    lines[filled + line, place] |= piece << shift if shift > 0 else piece >> -shift
-        filled += STEP if is_plain else STEP - 1
-    return filled
 
 
 def _each_word(value: int) -> Any:
