@@ -17,6 +17,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Tests run many processes on few cores, where torch's idle threads would spin on the time of the busy ones.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 if not GPUS:  # before anything imports Triton; the processes that tests start inherit it
     os.environ["TRITON_INTERPRET"] = "1"
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Sends the same requests to three cpu workers twice: in peace, and while things are killed, frozen, drained and cut.
 
-Usage: chaos.py [--model NAME] [--requests 2000] [--seed 0]
+Usage: chaos.py [--model NAME] [--requests 2000] [--clients 12] [--seed 0]
 The seed fixes the requests and the order of the faults. The requests are sent again until every kind of fault has
 happened. The last line is JSON; the exit status is 1 if a request failed or differed, or anything leaked.
 """
@@ -22,7 +22,6 @@ from rig import MODEL, Rig
 
 WORKERS = ["a", "b", "c"]
 FAULTS = ["kill", "crash", "freeze", "drain", "cut", "controller"]
-CLIENTS = 12
 OUTAGE_SECONDS = 6  # longer than a link may be silent
 
 Json = dict[str, Any]
@@ -92,7 +91,7 @@ async def inflict(rig: Rig, fault: str, name: str) -> None:
     await rig.until_serving(name)
 
 
-async def run(rig: Rig, requests: list[Json], rng: random.Random) -> Json:
+async def run(rig: Rig, requests: list[Json], client_count: int, rng: random.Random) -> Json:
     await rig.start(WORKERS)
     counts, faults, expected = Counter(), Counter(), {}
 
@@ -112,9 +111,9 @@ async def run(rig: Rig, requests: list[Json], rng: random.Random) -> Json:
                 counts.update(differing=seen != expected[number % len(requests)], moved=moves > 0)
 
     numbers = iter(range(len(requests)))
-    await asyncio.gather(*(in_peace(numbers) for _ in range(CLIENTS)))
+    await asyncio.gather(*(in_peace(numbers) for _ in range(client_count)))
     numbers, order = itertools.count(), []
-    clients = asyncio.gather(*(in_chaos(numbers) for _ in range(CLIENTS)))
+    clients = asyncio.gather(*(in_chaos(numbers) for _ in range(client_count)))
     while not clients.done():
         fault, name = (order := order or rng.sample(FAULTS, len(FAULTS))).pop(), rng.choice(WORKERS)
         print(f"{counts['requests']} requests: {fault} {name if fault != 'controller' else ''}", flush=True)
@@ -139,6 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--requests", type=int, default=2000)
+    parser.add_argument("--clients", type=int, default=12)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
 
@@ -146,7 +146,7 @@ def main() -> None:
     rng = random.Random(args.seed)
     requests = [make_request(rng, number) for number in range(args.requests)]
     with ExitStack() as stack:
-        result = asyncio.run(run(rig := Rig(stack, args.model), requests, rng))
+        result = asyncio.run(run(rig := Rig(stack, args.model), requests, args.clients, rng))
         print(*(tracebacks := rig.tracebacks()), json.dumps(result), sep="\n")
     sys.exit(any([*tracebacks, *(result[name] for name in ("failed", "differing", "leaked_slots", "leaked_tokens"))]))
 

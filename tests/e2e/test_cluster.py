@@ -121,9 +121,8 @@ def test_an_open_cluster_prints_a_key_and_a_join_command_that_works(machine, tin
     assert machine.http.get("/v1/models").status_code == 401
 
     join = shlex.split(next(line for line in controller.output.splitlines() if line.startswith("  launch-worker")))
-    join[join.index("MODEL")] = tiny_folder
     join[join.index("--controller-address") + 1] = machine.url
-    machine.start(*join, "--state-dir", tmp_path / "elsewhere").until_output("is serving")
+    machine.start(*join, "--model-path", tiny_folder, "--state-dir", tmp_path / "elsewhere").until_output("is serving")
     key = re.search(r"API key: (\S+)", controller.output)[1]
     wait_for(lambda: list(machine.sdk(key).models.list()))
 

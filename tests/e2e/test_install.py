@@ -45,9 +45,10 @@ def test_installed(machine, tiny_folder, tmp_path, origin):
         (machine.folder / ours / "__init__.py").write_text("raise SystemExit('the wrong package')")
     if origin == "wheel":
         machine.start(environment / "bin/muster", "up", tiny_folder).until_output("Muster is up")
-    else:
+    else:  # on a backend that has no kernels to compile again
         machine.start(environment / "bin/launch-controller")
-        machine.start(environment / "bin/launch-worker", "--model-path", tiny_folder).until_output("is serving")
+        flags = ["--model-path", tiny_folder, "--backend", "transformers"]
+        machine.start(environment / "bin/launch-worker", *flags).until_output("is serving")
     reply = machine.sdk().completions.create(model=str(tiny_folder), prompt="Hi", max_tokens=3)
     assert reply.usage.completion_tokens == 3
 

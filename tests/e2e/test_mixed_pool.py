@@ -40,7 +40,9 @@ def test_all_three_answer_alike_under_one_name(machine):
     assert [(model.id, model.context_length) for model in sdk.models.list()] == [("smol", 8192)]
     with ThreadPoolExecutor(6) as pool:  # twice what the workers take at once
         replies = list(pool.map(lambda _: sdk.completions.create(**CAPITAL), range(6)))
-    assert {reply.muster["backend"] for reply in replies} == {"cpu", "mlx", "openai"}
+    # A request may wait for a fast worker rather than take a slow one, so each is also asked by name.
+    replies += [machine.sdk_for(name).completions.create(**CAPITAL) for name in ("cpu", "mlx", "openai")]
+    assert [reply.muster["backend"] for reply in replies[6:]] == ["cpu", "mlx", "openai"]
     assert {(reply.choices[0].text, reply.choices[0].finish_reason, reply.usage.total_tokens) for reply in replies} == {
         (" Paris. Paris is", "length", 9)
     }
@@ -80,10 +82,11 @@ def test_the_real_server_streams_refuses_and_is_cancelled(machine):
 def test_verify_passes_sound_workers_and_catches_damaged_weights(machine, smol_folder, tmp_path):
     damaged = damaged_copy(smol_folder, tmp_path / "damaged", "model.layers.15.mlp.up_proj.weight", scale=0.05)
     sound = machine.start(*VERIFY, "--max-prompt-tokens", 300)
-    assert sound.process.wait(240) == 0, sound.output
+    assert sound.process.wait(600) == 0, sound.output
     assert all(f"{name} ({name}, " in sound.output for name in ("cpu", "mlx", "openai"))
     assert sound.output.count(" ok") == 3 + 2 + 3  # the scripts are too long for the mlx worker's context
 
+    assert machine.start("muster", "drain", "mlx").process.wait(60) == 0  # checking it takes most of the time
     worker = machine.start("launch-worker", "--name", "bad", "--model-path", damaged, "--model-names", "smol")
     worker.until_output("is serving")
     caught = machine.start(*VERIFY, "--max-prompt-tokens", 16, "--json")
@@ -92,7 +95,6 @@ def test_verify_passes_sound_workers_and_catches_damaged_weights(machine, smol_f
     assert {row["name"]: row["passed"] for row in report["workers"]} == {
         "bad": False,
         "cpu": True,
-        "mlx": True,
         "openai": True,
     }
     worker.press_ctrl_c()

@@ -7,10 +7,11 @@ import selectors
 import statistics
 import time
 from dataclasses import dataclass
+from random import Random
 from unittest import mock
 
 from simulated import scenario
-from simulated.engine import reply_to
+from simulated.engine import reply_length, reply_to
 from simulated.worker import SimulatedWorker
 
 from common.errors import RequestError
@@ -142,7 +143,7 @@ class Gateway:
 def asking_for(tokens, variant=0):
     """A message whose reply has about so many."""
     messages = (f"message {number}" for number in itertools.count())
-    fitting = (message for message in messages if abs(len(reply_to(message)) - tokens) <= tokens / 20)
+    fitting = (message for message in messages if abs(reply_length(Random(message)) - tokens) <= tokens / 20)
     return next(itertools.islice(fitting, variant, None))
 
 

@@ -33,9 +33,12 @@ def words(rng: random.Random, count: int) -> list[str]:
 
 
 def reply_to(message: str) -> list[str]:
-    """Its length is log-normal, with a median of 100 and at most 500."""
-    rng = random.Random(message)
-    return words(rng, min(500, math.ceil(rng.lognormvariate(math.log(100), 0.6))))
+    return words(rng := random.Random(message), reply_length(rng))
+
+
+def reply_length(rng: random.Random) -> int:
+    """Log-normal, with a median of 100 and at most 500."""
+    return min(500, math.ceil(rng.lognormvariate(math.log(100), 0.6)))
 
 
 @dataclass(eq=False)

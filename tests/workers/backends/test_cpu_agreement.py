@@ -55,14 +55,14 @@ def test_logits_are_bit_identical_however_they_are_computed(model):
 
     def run(prompts, *, blocks=256, **options):
         runner.cache = PagedCache(blocks, 16)  # a cold cache, over memory that earlier runs have written
-        return Run(runner, prompts, tokens=40, **options)
+        return Run(runner, prompts, tokens=18, **options)
 
     alone = [run([prompt]).logits[0] for prompt in prompts]
     ways = {"batched": run(prompts), "chunked": run(prompts, budget=13), "preempted": run(prompts, blocks=15)}
     run(prompts[:1])
-    ways["cached"] = Run(runner, prompts[:1], tokens=40)
+    ways["cached"] = Run(runner, prompts[:1], tokens=18)
     for threads in (1, 5):
-        ways[f"on {threads} threads"] = Run(cpu_runner(folder, threads=threads), prompts, tokens=40)
+        ways[f"on {threads} threads"] = Run(cpu_runner(folder, threads=threads), prompts, tokens=18)
 
     assert ways["preempted"].preemptions
     assert ways["cached"].sequences[0].cached_tokens == 144

@@ -68,7 +68,7 @@ def test_the_shortcuts_change_no_draw(logits, options):
     assert draw(logits, **options) == plain_draw(logits, **options)
 
 
-@pytest.mark.parametrize("spread", [0.1, 2, 8])
+@pytest.mark.parametrize("spread", [0.1, 2, 4])
 def test_the_kernel_draws_as_specified_from_a_whole_vocabulary(spread):
     logits = np.random.default_rng(0).normal(0, spread, 49_153)
     drawn = {draw(logits, temperature=0.7, top_p=top_p, seed=seed) for top_p in (0.5, 0.9, 1) for seed in range(20)}

@@ -7,7 +7,7 @@ def deliveries(step_seconds, tokens=10):
     outbox, sequence, sent = Outbox(), new_sequence([7], tokens), []
     for token in range(tokens):
         sequence.token_ids.append(token)
-        advance = Advance(sequence, [token], [], "length" if token == tokens - 1 else None)
+        advance = Advance(sequence, [token], [], "length" if token == tokens - 1 else None, None)
         sent.append([id for each in outbox.after_step([advance], step_seconds) for id in each.token_ids])
     return list(filter(None, sent))
 
