@@ -1,5 +1,6 @@
 """What a command prints once the cluster is up: enough to use it, and to add a machine."""
 
+import contextlib
 import json
 import logging
 import shlex
@@ -23,13 +24,21 @@ class Endpoint:
     host: str  # as bound
     port: int
     secure: bool
+    advertised: str | None = None  # by the user
 
     @property
     def local_url(self) -> str:
         return http_url(_EVERYWHERE.get(self.host, self.host), self.port, secure=self.secure)
 
     @property
+    def public_url(self) -> str:
+        """Where it can be reached as it now listens."""
+        return self.local_url if is_loopback(self.host) and not self.advertised else self.remote_url
+
+    @property
     def remote_url(self) -> str:
+        if self.advertised:
+            return self.advertised
         if self.secure:  # a certificate is made out to a name
             return http_url(socket.gethostname(), self.port, secure=True)
         is_specific = self.host not in _EVERYWHERE and not is_loopback(self.host)
@@ -48,10 +57,11 @@ def _network_address() -> str:
 
 def announce(news: str, in_full: str) -> None:
     """With JSON logs, what we print is collected rather than read, so it must hold no secret."""
-    if is_json():
-        logger.info("%s", news)
-    else:
-        print(in_full, flush=True)
+    if not is_json():
+        with contextlib.suppress(OSError):  # a closed pipe or a full disk must not end the server
+            print(in_full, flush=True)
+            return
+    logger.info("%s", news)
 
 
 def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None, model_name: str | None) -> str:
@@ -67,7 +77,7 @@ def welcome(endpoint: Endpoint, credentials: Credentials, model_path: str | None
     if model_name != model_path:
         worker += ["--model-names", model_name or ""]
     worker += ["--controller-address", endpoint.remote_url, "--join-token", join_token]
-    if is_loopback(endpoint.host):
+    if is_loopback(endpoint.host) and not endpoint.advertised:
         joining = "To add another machine, first start this again with --host 0.0.0.0, then run there:"
     else:
         joining = "To add another machine, run there:"

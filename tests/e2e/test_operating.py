@@ -3,29 +3,22 @@
 import json
 import signal
 
-import pytest
-
 from tests.support.metrics import metrics_in
 from tests.support.parrot import save_parrot
 from tests.support.processes import free_port, wait_for
-from tests.support.redis_server import running_redis
 
 SECRET_PROMPT = "my-secret-prompt"
-
-
-@pytest.fixture
-def redis_url():
-    with running_redis() as url:
-        yield url
 
 
 def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
     site.start_controller("--log-format", "json")
     other = f"http://127.0.0.1:{(port := free_port())}"
     gateway = site.start("launch-gateway", "--port", port)
+    watching = site.start("muster", "status", "--watch")
     word = save_parrot(site.folder / "model", "\x1b[2Jhello")
     worker = site.join("w", "--model-path", word, "--model-names", "[red]m", "--log-format", "json")
     secret = site.muster("keys", "create", "=ada", "--rpm", 100, "--expires", "30d").strip()
+    watching.until_output("The key =ada has been made")
     site.controller.signal_all(signal.SIGKILL)
     site.start_controller("--log-format", "json")
     key, token = {"authorization": f"Bearer {secret}"}, site.admin("GET", "join-token").json()["join_token"]
@@ -47,6 +40,7 @@ def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
     assert (total("completion_tokens_total"), total("inter_token_seconds_count"), total("worker_limit")) == (7, 5, 16)
     (row,) = [line.split() for line in site.muster("status").splitlines() if line.startswith("w ")]
     assert row[:5] == ["w", "ready", "parrot", "[red]m", "0/16"]
+    watching.until_output("first token in")  # so it has outlasted the first controller
 
     gateway.process.terminate()
     assert gateway.process.wait(30) == 0
@@ -91,4 +85,4 @@ def test_controllers_on_redis_share_keys_models_and_usage_with_every_gateway(sit
     assert len(site.model("m")["workers"]) == 1
 
     site.http.delete(f"{urls[1]}/admin/keys/ada", headers={"x-api-key": "admin"})
-    wait_for(lambda: {site.http.get(f"{url}/v1/models", headers=key).status_code for url in urls} == {401}, seconds=2)
+    wait_for(lambda: {site.http.get(f"{url}/v1/models", headers=key).status_code for url in urls} == {401})

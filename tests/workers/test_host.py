@@ -1,6 +1,9 @@
-"""What a free machine offers, and the file by which a probe knows that it is ready."""
+"""What a free machine offers, how it keeps its models, and the file by which a probe knows that it is ready."""
 
+import asyncio
 import os
+import sys
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -8,6 +11,8 @@ from common.errors import SetupError
 from common.machines import Load
 from common.manifests import Source
 from tests.support.cluster import eventually, worker_settings
+from tests.support.parrot import save_parrot
+from workers.files.survey import survey
 from workers.host.agent import Agent
 from workers.host.devices import Devices
 from workers.host.readiness import marking_ready
@@ -44,6 +49,38 @@ def test_flags_and_the_environment_choose_the_devices(two_gpus, monkeypatch):
     assert [(each.gpus, each.memory) for each in measured().offered] == [((0,), 72 * GIB)]
     with pytest.raises(SetupError, match="needs as many GPUs, and there are 1"):
         measured(tensor_parallel_size=2)
+
+
+def checkpoint(folder, megabytes=0):
+    return survey(str(save_parrot(folder / str(megabytes), "word", megabytes, n_layer=1, n_head=1, head_dim=128)), None)
+
+
+def placed(source):
+    """A machine with one model, which is not started. Its cache has 2 MiB over the least, and 2 MiB are unreserved."""
+    agent = Agent(worker_settings(name="w", backend="cpu"), source.least_memory + (4 << 20))
+    agent.devices.offer()
+    return agent.runs, agent.runs.place(Load("m", source, "0", 0, source.least_memory + (2 << 20)))
+
+
+async def test_larger_weights_take_spare_memory_and_then_the_caches_or_are_refused_beforehand(tmp_path):
+    runs, supervisor = placed(checkpoint(tmp_path))
+    supervisor.swap = AsyncMock()
+    for megabytes in (1, 3):
+        await runs.swap("w.m", checkpoint(tmp_path, megabytes), "1")
+    editions = [supervisor.edition, *(call.args[0] for call in supervisor.swap.call_args_list)]
+    assert [each.settings.max_total_tokens for each in editions] == [4096, 4096, 3071]  # a longer header takes one
+    with pytest.raises(SetupError, match="needs 775 MiB of memory, and this machine has 774 MiB for it"):
+        await runs.prepare("w.m", checkpoint(tmp_path, 5))
+
+
+async def test_a_process_that_cannot_be_started_is_tried_again_with_a_reason(tmp_path, monkeypatch):
+    runs, supervisor = placed(checkpoint(tmp_path))
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "gone"))
+    keeping = asyncio.create_task(runs.keep(supervisor))
+    await eventually(lambda: supervisor.status().failures >= 2 or keeping.done())
+    assert "could not be started: No such file" in supervisor.status().reason
+    supervisor.drain()
+    await keeping
 
 
 async def test_the_ready_file_follows_the_machine_and_is_never_one_of_the_users(tmp_path):
