@@ -27,9 +27,9 @@ mountFrame(sidebar());
 function show({ page, id }) {
   for (const [name, { element }] of Object.entries(pages)) element.hidden = name !== page;
   pages[page].show(id);
+  refreshModels();
 }
 
 route.watch(show);
 show(route.value);
-refreshModels();
 refreshJoinCommand();
