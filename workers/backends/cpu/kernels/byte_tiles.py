@@ -147,7 +147,7 @@ def byte_tile(_: Any, out: Any, x: Any, strip: Any, ahead: Any, rows: Any, group
             sums = Sums(out, rows, columns, BYTE_LANES)
             with rolled_loop(builder, args[5]) as group:
                 if columns[0] == 0:
-                    ahead.prefetch_row(group, 4 * LANES)
+                    ahead.prefetch_share(group, args[5], 4 * LANES, rows)
                 _emit_group(sums, x, strip, group)
             sums.write()
 

@@ -79,7 +79,7 @@ def compact_tile(_: Any, out: Any, x: Any, strip: Any, ahead: Any, rows: Any, st
             sums, cursor = Sums(out, rows, columns, FLOAT_LANES), cgutils.alloca_once_value(builder, header)
             with rolled_loop(builder, steps) as step:
                 if columns[0] == 0:
-                    ahead.prefetch_row(step, LANES)
+                    ahead.prefetch_share(step, steps, LANES, rows)
                 for index, pairs in enumerate(_emit_step(panel, step, cursor, columns)):
                     k = builder.add(builder.mul(step, INDEX(STEP)), INDEX(index))
                     emit_products(sums, x, k, [emit_bfloat16_pair(builder, each) for each in pairs])

@@ -47,10 +47,16 @@ class Matrix(NamedTuple):
         address = self.builder.bitcast(self.at(row, column), cgutils.voidptr_t)
         self.builder.call(prefetch, [address, INT(0), INT(2), INT(1)])  # for reading, into the level 2 cache
 
-    def prefetch_row(self, row: Any, line: int) -> None:
-        """`line` is the elements in a cache line."""
-        with rolled_loop(self.builder, self.stride, line) as column:
-            self.prefetch(row, column)
+    def prefetch_share(self, step: Any, steps: Any, line: int, tile_rows: int) -> None:
+        """One step's share of `steps` rows. `line` is the elements in a cache line.
+
+        A core reads memory faster in several pages at once than in one, but a tall tile has no time to spare for that.
+        """
+        builder, streams = self.builder, 4 if tile_rows <= 2 else 1
+        part = self._replace(stride=builder.udiv(builder.add(self.stride, INDEX(streams - 1)), INDEX(streams)))
+        with rolled_loop(builder, part.stride, line) as column:
+            for stream in range(streams):
+                part.prefetch(builder.add(step, builder.mul(steps, INDEX(stream))), column)
 
 
 class Sums:
