@@ -1,8 +1,10 @@
 """The gateway's routes: workers' links, the API, health and metrics."""
 
-from fastapi import FastAPI, Response, WebSocket
+from functools import partial
+
+from fastapi import APIRouter, FastAPI, Response, WebSocket
 from starlette.middleware.cors import CORSMiddleware
-from starlette.types import Scope
+from starlette.types import ASGIApp, Scope
 
 from common.errors import Problem, RequestError
 from common.link import Link, LinkLostError, LinkSilentError
@@ -21,30 +23,39 @@ from gateway.dispatcher import CLOSING, Dispatcher
 from gateway.guard import REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, Guard
 from gateway.prometheus import CONTENT_TYPE, exposition
 from gateway.settings import GatewaySettings
+from gateway.shortcut import Shortcut
 from gateway.web.routes import web_routes
 from gateway.worker import Worker
 
+DIALECTS = (openai_routes, responses_routes, anthropic_routes, ollama_routes)
 
-def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> FastAPI:
-    def refuse(scope: Scope, problem: Problem) -> Response:
-        if not scope["state"].get("is_read"):  # from then on it is a job, whose end is counted
-            dispatcher.meters.errors[problem.code] += 1
-        return refusal(scope, problem)
 
-    app, intake = new_app(refuse), Intake(dispatcher, ImageSource(settings.allowed_image_hosts))
-    for routes in (openai_routes, responses_routes, anthropic_routes, ollama_routes):
-        app.include_router(routes(intake))
-    app.include_router(docs_routes())
-    app.include_router(web_routes(dispatcher.keyring))
-    app.add_middleware(Guard, settings, dispatcher.keyring, dispatcher.meters)
-    if settings.allowed_origins:  # outside the guard: a browser's preflight request carries no key
-        app.add_middleware(
-            CORSMiddleware,
-            allow_origins=settings.allowed_origins,
-            allow_methods=["*"],
-            allow_headers=["*"],
-            expose_headers=[REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, "retry-after"],
-        )
+def create_gateway(dispatcher: Dispatcher, settings: GatewaySettings) -> ASGIApp:
+    intake = Intake(dispatcher, ImageSource(settings.allowed_image_hosts))
+    dialects = [routes(intake) for routes in DIALECTS]
+    routes = Shortcut(routed_app(dispatcher, settings, dialects), dialects, partial(_refuse, dispatcher))
+    guarded = Guard(routes, settings, dispatcher.keyring, dispatcher.meters)
+    if not settings.allowed_origins:
+        return guarded
+    return CORSMiddleware(  # outside the guard: a browser's preflight request carries no key
+        guarded,
+        allow_origins=settings.allowed_origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        expose_headers=[REQUEST_ID_HEADER, SKIPPED_TOOLS_HEADER, WORKER_HEADER, "retry-after"],
+    )
+
+
+def _refuse(dispatcher: Dispatcher, scope: Scope, problem: Problem) -> Response:
+    if not scope["state"].get("is_read"):  # from then on it is a job, whose end is counted
+        dispatcher.meters.errors[problem.code] += 1
+    return refusal(scope, problem)
+
+
+def routed_app(dispatcher: Dispatcher, settings: GatewaySettings, dialects: list[APIRouter]) -> FastAPI:
+    app = new_app(partial(_refuse, dispatcher))
+    for router in (*dialects, docs_routes(), web_routes(dispatcher.keyring)):
+        app.include_router(router)
 
     @app.api_route("/health", methods=["GET", "HEAD"])
     async def health() -> Response:

@@ -106,10 +106,13 @@ class Dispatcher:
         before = worker.has_room, len(worker.jobs)
         match message:
             case Output(deltas):
-                now = time.monotonic()
+                now, advanced = time.monotonic(), []
                 for ticket, choice, delta in deltas:
                     if isinstance(job := _current(worker, ticket), GenerationJob):
                         self._advance(worker, job, choice, delta, now)
+                        advanced.append(job)
+                for job in advanced:
+                    job.announce()
             case Encoded(ticket, result) if isinstance(job := _current(worker, ticket), QueryJob):
                 job.complete(result)
                 self._succeeded(worker, job)

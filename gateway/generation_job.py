@@ -118,7 +118,6 @@ class GenerationJob(Job):
             self.open_choices -= 1
         if is_news := delta.text or delta.finish or delta.logprobs or delta.tool_calls or delta.reasoning:
             self._unread.setdefault(choice, []).append(delta)
-            self.news.ring()
         if is_news or delta.token_ids:
             self.first_output_at = self.first_output_at or time.monotonic()
             self.reasoning_tokens += (len(delta.token_ids) or 1) if delta.reasoning else 0
@@ -126,6 +125,11 @@ class GenerationJob(Job):
             if self._deltas > self._furthest:
                 self._furthest = self._deltas
                 self.crashes.clear()
+
+    def announce(self) -> None:
+        """Call it after the last `advance` of a frame, so that the frame is one write."""
+        if self._unread:
+            self.news.ring()
 
     def read(self) -> list[Update]:
         """What came since the last call."""

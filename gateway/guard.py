@@ -1,6 +1,7 @@
 """Who may call the API. This is decided before a body is read."""
 
-import uuid
+import secrets
+from collections.abc import Awaitable
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -36,12 +37,12 @@ class Guard:
         if scope["type"] != "http":  # a worker's link, which the join token guards
             return await self._app(scope, receive, send)
 
-        request_id = scope.setdefault("state", {})["request_id"] = uuid.uuid4().hex
+        request_id = scope.setdefault("state", {})["request_id"] = secrets.token_hex(16)
 
-        async def send_with_id(message: Message) -> None:
+        def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
                 message["headers"] = [*message["headers"], (REQUEST_ID_HEADER.encode(), request_id.encode())]
-            await send(message)
+            return send(message)
 
         headers = Headers(scope=scope)
         key = self._keyring.find(headers)

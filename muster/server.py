@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
 
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -32,9 +32,9 @@ async def serving(
     gateway = create_gateway(dispatcher, dispatcher.settings)
     admin, apps = create_controller(controller) if controller else gateway, mounted or {}
 
-    async def route(scope: Scope, receive: Receive, send: Send) -> None:
+    def route(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         path = scope["path"]
-        await (admin if path.startswith(_CONTROLLERS_PATHS) else apps.get(path, gateway))(scope, receive, send)
+        return (admin if path.startswith(_CONTROLLERS_PATHS) else apps.get(path, gateway))(scope, receive, send)
 
     async with (
         _controlling(controller, dispatcher) if controller else contextlib.nullcontext(),

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import resource
 import signal
@@ -29,6 +30,7 @@ class _Closing(asyncio.Event):
 def run_server(start: Callable[[asyncio.Event], Coroutine[Any, Any, None]]) -> None:
     """Once it waits for the event, SIGTERM sets that, for it to end gracefully. Any other signal cancels it."""
     _allow_many_connections()
+    gc.set_threshold(20_000)  # at the usual 700, the collector searches every open request again and again
     _run(start, interrupted_status=0)
 
 

@@ -1,12 +1,14 @@
-"""What uvicorn's HTTP protocol lacks: bounds on a request's head, and declining an upgrade to HTTP/2."""
+"""What uvicorn's HTTP protocol lacks: bounds on a request's head, declining HTTP/2, and a `ChunkWriter`."""
 
 import asyncio
 import sys
+import weakref
 
 from httptools import HttpParserUpgrade
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from common import limits
+from common.serving.chunks import CHUNK_WRITER, ChunkWriter
 
 
 class HttpProtocol(HttpToolsProtocol):
@@ -48,6 +50,8 @@ class HttpProtocol(HttpToolsProtocol):
             self._plain_head = b"\r\n".join([start, *fields, b"\r\n"])
         else:
             super().on_headers_complete()
+            if self.cycle and self.cycle.scope is self.scope:  # not so for a WebSocket
+                self.scope[CHUNK_WRITER] = ChunkWriter(weakref.proxy(self.cycle))  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:
         if not self._plain_head:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Awaitable, Iterator
 from pathlib import Path
 
 import uvicorn
@@ -36,9 +36,9 @@ class _Server(uvicorn.Server):
 async def http_server(
     app: ASGIApp, listener: socket.socket, certfile: Path | None = None, keyfile: Path | None = None
 ) -> AsyncIterator[None]:
-    async def without_trailing_slash(scope: Scope, receive: Receive, send: Send) -> None:
+    def without_trailing_slash(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         scope["path"] = scope["path"].rstrip("/") or "/"
-        await app(scope, receive, send)
+        return app(scope, receive, send)
 
     config = uvicorn.Config(
         without_trailing_slash,

@@ -5,6 +5,7 @@ import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Protocol
 
 from starlette.datastructures import Headers
@@ -13,6 +14,7 @@ from starlette.types import Receive, Scope, Send
 
 from common.errors import TOO_LONG, Problem, RequestError
 from common.messages import WORKER_HEADER
+from common.serving.chunks import CHUNK_WRITER, ChunkWriter
 from common.web import json_response
 from gateway.api.errors import in_callers_words
 from gateway.api.silence import SilenceWatch
@@ -106,6 +108,7 @@ class StreamedReply(_Reply):
                 await self._stream(scope, send, watch)
             finally:
                 watch.stop()
+                self._job.news.stand_in = None
 
     async def _stream(self, scope: Scope, send: Send, watch: SilenceWatch) -> None:
         job, dialect = self._job, self._dialect
@@ -120,6 +123,8 @@ class StreamedReply(_Reply):
             *self._own_headers(),
         ]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
+        if writer := scope.get(CHUNK_WRITER):
+            job.news.stand_in = partial(self._write_at_once, writer, watch)
         while True:
             ended = job.ended
             body = dialect.events(job.read()) if has_news else dialect.keep_alive()
@@ -131,3 +136,11 @@ class StreamedReply(_Reply):
                 return
             watch.is_writing = False
             has_news = await job.news.wait()
+
+    def _write_at_once(self, writer: ChunkWriter, watch: SilenceWatch) -> bool:
+        job = self._job
+        if job.ended or not writer.is_ready():
+            return False
+        writer.write(self._dialect.events(job.read()))
+        watch.since = time.monotonic()
+        return True

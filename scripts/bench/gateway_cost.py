@@ -34,6 +34,8 @@ from simulated.server import MODEL
 from streams import post_stream
 
 REQUESTS = 2000  # of one token, from which a request's cost is taken
+# Its default policy asks the workers to tokenise each prompt, which the fleet refuses; its cheapest asks nothing.
+PEERS = {f"vllm-router, {policy}": policy for policy in ("cache_aware", "round_robin")}
 
 
 class Load(NamedTuple):
@@ -66,12 +68,12 @@ def start_muster(stack: ExitStack, fleet: str) -> Router:
     return Router(port, psutil.Process(gateway.pid), headers, f"{url}/metrics")
 
 
-def start_peer(stack: ExitStack, fleet: str, environment: Path) -> Router:
+def start_peer(stack: ExitStack, fleet: str, environment: Path, policy: str) -> Router:
     ports, port, metrics_port = [free_port() for _ in FLEETS[fleet]], free_port(), free_port()
-    stack.enter_context(running(*FLEET, fleet, "--ports", ",".join(map(str, ports))))
+    stack.enter_context(running(*FLEET, fleet, "--ports", ",".join(map(str, ports)), log=subprocess.DEVNULL))
     wait_until(lambda: answers(f"http://127.0.0.1:{ports[-1]}/health"), "the fleet")
     command = vllm_style_command([environment / "bin/vllm-router"], port, metrics_port, ports)
-    router = stack.enter_context(running(*command, log=subprocess.DEVNULL))
+    router = stack.enter_context(running(*command, "--policy", policy, log=subprocess.DEVNULL))
     wait_until(lambda: answers(f"http://127.0.0.1:{port}/readiness"), "vllm-router")
     return Router(port, psutil.Process(router.pid), {}, f"http://127.0.0.1:{metrics_port}/metrics")
 
@@ -120,7 +122,7 @@ def main() -> None:
     parser.add_argument("--growth", action="store_true")
     args = parser.parse_args()
 
-    loads = {"muster": Load(), "vllm-router": Load()}
+    loads = {"muster": Load(), **dict.fromkeys(PEERS, Load())}
     if args.growth:
         usual = Load(reply_tokens=40)
         loads = {str(usual): usual} | {
@@ -131,8 +133,10 @@ def main() -> None:
     for number in range(args.rounds):
         for name, load in list(loads.items())[:: -1 if number % 2 else 1]:
             with ExitStack() as stack:
-                is_peer = name == "vllm-router"
-                router = start_peer(stack, load.fleet, args.environment) if is_peer else start_muster(stack, load.fleet)
+                if policy := PEERS.get(name):
+                    router = start_peer(stack, load.fleet, args.environment, policy)
+                else:
+                    router = start_muster(stack, load.fleet)
                 time.sleep(1)  # for every worker to be known
                 runs[name].append(uvloop.run(costs(router, load)))
     print(f"{'':58}{'µs a request':>24}{'µs a token':>24}")
