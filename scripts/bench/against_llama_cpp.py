@@ -41,6 +41,7 @@ def measure(args: argparse.Namespace, command: list[str | Path], ready_path: str
         urllib.request.urlopen(urllib.request.Request(f"{server.url}/v1/completions", body, headers)).close()
         figures = {"start": time.perf_counter() - started}
         load = [args.environment / "bin/python", HERE / "load.py", server.url, args.model, "--only", args.only]
+        load += ["--short"] * args.short
         for result in map(json.loads, subprocess.check_output([*load, "--seed", seed], text=True).splitlines()):
             name = result["workload"]
             figures[name] = result["first_token_median_s" if name == "prefill" else "tokens_per_s"]
@@ -75,6 +76,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", default="2")
     parser.add_argument("--only", default=",".join(WORKLOADS))
+    parser.add_argument("--short", action="store_true", help="give each client one conversation, for large models")
     parser.add_argument("--against", default=",".join(PAIRS))
     parser.add_argument("--gguf-dir", type=Path, help="where to keep the converted weights for the next run")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the ratios in")
