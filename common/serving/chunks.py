@@ -15,5 +15,10 @@ class ChunkWriter:
         return bool(cycle.chunked_encoding) and not (cycle.flow.write_paused or cycle.transport.is_closing())
 
     def write(self, body: bytes) -> None:
-        if body:  # an empty chunk would end the response
-            self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+        """Not an empty one, which would end the response."""
+        self._cycle.transport.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+    def abort(self) -> None:
+        """Closing would wait for the reader to take what is buffered."""
+        self._cycle.disconnected = True
+        self._cycle.transport.abort()

@@ -5,7 +5,7 @@ import sys
 import weakref
 
 from httptools import HttpParserUpgrade
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from common import limits
 from common.serving.chunks import CHUNK_WRITER, ChunkWriter
@@ -19,10 +19,15 @@ class HttpProtocol(HttpToolsProtocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        self._unanswered: list[RequestResponseCycle] = []
         self._await_request()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._stop_waiting()
+        for cycle in self._unanswered:  # of pipelined requests, uvicorn tells only the last
+            cycle.disconnected = True
+            cycle.message_event.set()
+        self._unanswered.clear()
         super().connection_lost(exc)
 
     def data_received(self, data: bytes) -> None:
@@ -51,6 +56,7 @@ class HttpProtocol(HttpToolsProtocol):
         else:
             super().on_headers_complete()
             if self.cycle and self.cycle.scope is self.scope:  # not so for a WebSocket
+                self._unanswered.append(self.cycle)
                 self.scope[CHUNK_WRITER] = ChunkWriter(weakref.proxy(self.cycle))  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:
@@ -62,6 +68,7 @@ class HttpProtocol(HttpToolsProtocol):
             self._body_start = upgrade.args[0]
 
     def on_response_complete(self) -> None:
+        del self._unanswered[:1]
         if not self.pipeline:
             self._await_request()
         super().on_response_complete()

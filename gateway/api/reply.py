@@ -59,6 +59,8 @@ class _Reply(Response, ABC):
             await self._answer(scope, receive, send)
         except TimeoutError:
             logger.info("Request %s is dropped: its caller stopped reading.", self._job.request.id)
+            if writer := scope.get(CHUNK_WRITER):
+                writer.abort()
         finally:
             hang_up.cancel()
             self._dispatcher.withdraw(self._job)
@@ -127,11 +129,12 @@ class StreamedReply(_Reply):
             job.news.stand_in = partial(self._write_at_once, writer, watch)
         while True:
             ended = job.ended
-            body = dialect.events(job.read()) if has_news else dialect.keep_alive()
+            body = dialect.events(job.read()) if has_news or ended else dialect.keep_alive()
             if job.problem:
                 body += dialect.error_event(in_callers_words(scope, job.problem))
-            watch.is_writing, watch.since = True, time.monotonic()
-            await send({"type": "http.response.body", "body": body, "more_body": not ended})
+            if body or ended:
+                watch.is_writing, watch.since = True, time.monotonic()
+                await send({"type": "http.response.body", "body": body, "more_body": not ended})
             if ended:
                 return
             watch.is_writing = False
@@ -141,6 +144,7 @@ class StreamedReply(_Reply):
         job = self._job
         if job.ended or not writer.is_ready():
             return False
-        writer.write(self._dialect.events(job.read()))
-        watch.since = time.monotonic()
+        if body := self._dialect.events(job.read()):
+            writer.write(body)
+            watch.since = time.monotonic()
         return True

@@ -64,7 +64,8 @@ async def bench(address: str, flags: BenchFlags) -> None:
         async with httpx.AsyncClient(**options) as http:
             for index, due in turns:
                 await asyncio.sleep(start + due - time.perf_counter())
-                timings.append(await time_reply(http, _body(model, flags, seed, index)))
+                body = _body(model, flags, seed, index)
+                timings.append(await time_reply(http, body, start + due if flags.rate else None))
                 bar.update()
 
     with tqdm(total=flags.requests, unit="request", leave=False, disable=None) as bar:

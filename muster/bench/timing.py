@@ -52,8 +52,9 @@ class Timing:
         return len(self.arrivals) if self.counted_tokens is None else self.counted_tokens
 
 
-async def time_reply(http: httpx.AsyncClient, body: dict[str, Any]) -> Timing:
-    timing, start, has_finished = Timing(), time.perf_counter(), False
+async def time_reply(http: httpx.AsyncClient, body: dict[str, Any], due: float | None = None) -> Timing:
+    """Times count from when it was `due`, so that a server which falls behind cannot hide the wait."""
+    timing, start, has_finished = Timing(), due or time.perf_counter(), False
     try:
         async with http.stream("POST", "/v1/chat/completions", json=body) as response:
             if response.status_code != 200:

@@ -104,6 +104,16 @@ async def test_a_hang_up_frees_the_queue_and_the_slot(cluster, stream):
     assert len(worker.started) == 1
 
 
+async def test_a_hang_up_is_noticed_behind_a_pipelined_request(cluster):
+    worker = await cluster.add_worker(paused=True, pause_at=1)
+    body = b'{"model": "m", "prompt": "p", "max_tokens": 3}'
+    second = b"GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n"
+    _, writer = await cluster.send_raw(f"content-length: {len(body)}", body + second)
+    await eventually(lambda: worker.generating)
+    writer.transport.abort()
+    await eventually(lambda: worker.generating == cluster.view_of(worker).in_flight == 0)
+
+
 async def test_a_hang_up_just_before_one_choice_finishes_still_cancels_the_others(cluster):
     worker = await cluster.add_worker(paused=True)
     reply = cluster.complete(n=2)

@@ -1,6 +1,7 @@
 """`muster bench`, against a real gateway with scripted workers."""
 
 import json
+import time
 from dataclasses import replace
 
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from common.errors import SetupError
 from muster.bench.command import BenchFlags, bench
 from muster.bench.report import print_table, report_of
-from muster.bench.timing import Timing
+from muster.bench.timing import Timing, time_reply
 from tests.support.cluster import running_cluster
 from tests.support.processes import free_port
 
@@ -33,6 +34,12 @@ async def test_failed_requests_are_counted_by_cause_and_fail_the_command(cluster
         await bench(cluster.url, replace(FLAGS, api_key=key))
     report = json.loads(capsys.readouterr().out)
     assert report["completed"] == 4 and all(error.startswith("429: ") for error in report["errors"])
+
+
+async def test_a_request_that_starts_late_is_timed_from_when_it_was_due(cluster):
+    await cluster.add_worker()
+    body = {"model": "m", "messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2, "stream": True}
+    assert (await time_reply(cluster.http, body, due=time.perf_counter() - 1000)).arrivals[0] > 1000
 
 
 async def test_what_keeps_it_from_starting_is_named():

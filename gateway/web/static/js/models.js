@@ -10,8 +10,9 @@ export const catalog = new Store({ state: "unknown", models: [], loading: [], ot
 let refusedKey = document.documentElement.dataset.api === "keyed" ? null : undefined;
 
 async function list() {
-  if (apiKey.value === refusedKey) return { state: "locked" }; // asking again would only add to the cluster's errors
   const key = apiKey.value;
+  // Asking again would only add to the cluster's errors.
+  if (key === refusedKey) return { state: "locked", problem: key ? catalog.value.problem : null };
   try {
     const { data, muster } = await call("GET", "v1/models", { key });
     const models = data
@@ -34,7 +35,10 @@ export const refreshModels = poll(
   () => (catalog.value.state === "ready" && catalog.value.models.length && !catalog.value.loading.length ? 5000 : 1000),
 );
 
-apiKey.watch(refreshModels);
+apiKey.watch(() => {
+  if (apiKey.value && refusedKey) refusedKey = null; // the cluster may take it by now
+  refreshModels();
+});
 
 export function findModel(id) {
   return catalog.value.models.find((model) => model.id === id);

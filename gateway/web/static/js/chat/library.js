@@ -70,8 +70,13 @@ otherTabs.onmessage = async ({ data: id }) => {
   else if (!ours) conversations.value.set(id, theirs);
   else if (!runningIn(ours)) Object.assign(ours, theirs);
   else {
-    const known = new Set(ours.messages.map((message) => message.id));
-    ours.messages.push(...theirs.messages.filter((message) => !known.has(message.id)));
+    // Our next save must not undo a reply that they have gone on with.
+    const known = new Map(ours.messages.map((message) => [message.id, message]));
+    for (const message of theirs.messages) {
+      const own = known.get(message.id);
+      if (!own) ours.messages.push(message);
+      else if (own.ending === null && !isRunning(own)) Object.assign(own, message);
+    }
     ours.title = theirs.title;
   }
   conversations.notify();
