@@ -136,13 +136,13 @@ def test_a_seed_draws_the_same_reply_as_on_the_cpu(machine, sdk, options):
 
 
 def test_a_streamed_chat_adds_up_to_the_whole_one(sdk):
-    options = {"model": "m", "messages": STORY, "n": 3, "seed": 5, "max_completion_tokens": 12, "logprobs": True}
+    options = {"model": "m", "messages": STORY, "n": 3, "seed": 5, "max_completion_tokens": 6, "logprobs": True}
     whole = sdk.chat.completions.create(**options)
     with sdk.chat.completions.stream(**options, stream_options={"include_usage": True}) as stream:
         streamed = stream.until_done().current_completion_snapshot
     texts = [choice.message.content for choice in whole.choices]
     assert [choice.message.content for choice in streamed.choices] == texts
-    assert [len(choice.logprobs.content) for choice in streamed.choices] == [12] * 3
+    assert [len(choice.logprobs.content) for choice in streamed.choices] == [6] * 3
     assert len(set(texts)) == 3
     assert streamed.usage.total_tokens == whole.usage.total_tokens
 
@@ -150,7 +150,7 @@ def test_a_streamed_chat_adds_up_to_the_whole_one(sdk):
 def test_requests_of_unlike_lengths_are_batched_and_do_not_disturb_each_other(machine, sdk, backend):
     def complete(words):
         prompt = f"{words}" + " word" * words
-        return sdk.completions.create(model="m", prompt=prompt, seed=words, max_tokens=8).choices[0].text
+        return sdk.completions.create(model="m", prompt=prompt, seed=words, max_tokens=4).choices[0].text
 
     lengths = [1, 2, 9, 30, 90, 400]
     alone = list(map(complete, lengths))

@@ -36,9 +36,10 @@ async def test_it_works_inside_a_running_event_loop_and_can_start_again(tiny_fol
     runtime = muster.Runtime(tiny_folder, model_names=["a", "b"], api_keys="sesame", context_length=64)
     with pytest.raises(muster.MusterError, match="not running"):
         runtime.completion("Hi")
+    before = set(psutil.Process().children(recursive=True))
     runtime.start()
     try:
-        family = psutil.Process().children(recursive=True)
+        family = set(psutil.Process().children(recursive=True)) - before
         text = runtime.completion("Hi", max_tokens=5)["choices"][0]["text"]
         assert (
             "".join(chunk["choices"][0]["text"] for chunk in runtime.completion("Hi", max_tokens=5, stream=True))
@@ -56,7 +57,7 @@ async def test_it_works_inside_a_running_event_loop_and_can_start_again(tiny_fol
         assert (refusal.value.problem.status, refusal.value.problem.code) == (400, "context_length_exceeded")
     finally:
         runtime.stop()
-    assert all(map(is_gone, family))
+    assert family and all(map(is_gone, family))
     with runtime:
         assert runtime.completion("Hi", max_tokens=5)["choices"][0]["text"] == text
 

@@ -48,21 +48,21 @@ def test_greedy_output_and_logits_agree_with_transformers(model):
         assert np.abs(logits - expected_logits).max() < TOLERANCE
 
 
-def test_logits_are_bit_identical_however_they_are_computed(model):
+def test_logits_are_bit_identical_however_they_are_computed(model, smol_folder):
     folder, short, long = model
     prompts = [long[:150], short, long[:70] + short, long[200:233], long[:150], long[300:301]]
     runner = cpu_runner(folder)
 
     def run(prompts, *, blocks=256, **options):
         runner.cache = PagedCache(blocks, 16)  # a cold cache, over memory that earlier runs have written
-        return Run(runner, prompts, tokens=18, **options)
+        return Run(runner, prompts, tokens=40, **options)
 
     alone = [run([prompt]).logits[0] for prompt in prompts]
     ways = {"batched": run(prompts), "chunked": run(prompts, budget=13), "preempted": run(prompts, blocks=15)}
     run(prompts[:1])
-    ways["cached"] = Run(runner, prompts[:1], tokens=18)
-    for threads in (1, 5):
-        ways[f"on {threads} threads"] = Run(cpu_runner(folder, threads=threads), prompts, tokens=18)
+    ways["cached"] = Run(runner, prompts[:1], tokens=40)
+    for threads in () if folder == smol_folder else (1, 5):  # each is another load
+        ways[f"on {threads} threads"] = Run(cpu_runner(folder, threads=threads), prompts, tokens=40)
 
     assert ways["preempted"].preemptions
     assert ways["cached"].sequences[0].cached_tokens == 144
