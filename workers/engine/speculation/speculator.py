@@ -10,6 +10,7 @@ from workers.speeds import Speeds
 # Measured speeds are noisy, and leave out the work of guessing.
 _MARKUP = 1.25
 _LOWEST_PRICE = 0.05
+_HIGHEST_PRICE = 0.6  # beyond it the batch is nearly full: little is left to win, and one more row may cost a whole tile
 
 
 class Terms(NamedTuple):
@@ -33,7 +34,7 @@ def add_guesses(batch: Batch, drafter: Drafter, lookahead: int, speeds: Speeds) 
         return
     seconds = speeds.step_seconds(len(batch))
     price = max(_LOWEST_PRICE, _MARKUP * (speeds.step_seconds(len(batch) + 1) / seconds - 1) * len(batch))
-    if price >= 1:
+    if price > _HIGHEST_PRICE:
         return
     rooms = {each.sequence: min(lookahead, each.sequence.max_length - each.stop - 1) for each in batch if each.samples}
     drafts = drafter.draft(rooms, Terms(price, seconds))
