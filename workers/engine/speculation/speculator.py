@@ -10,7 +10,7 @@ from workers.speeds import Speeds
 # Measured speeds are noisy, and leave out the work of guessing.
 _MARKUP = 1.25
 _LOWEST_PRICE = 0.05
-_HIGHEST_PRICE = 0.6  # beyond it the batch is nearly full: little is left to win, and one more row may cost a whole tile
+_HIGHEST_PRICE = 0.6  # beyond it the batch is nearly full, and one more row may cost a whole tile
 
 
 class Terms(NamedTuple):
