@@ -57,6 +57,7 @@ class HttpProtocol(HttpToolsProtocol):
             super().on_headers_complete()
             if self.cycle and self.cycle.scope is self.scope:  # not so for a WebSocket
                 self._unanswered.append(self.cycle)
+                # Weakly: the cycle holds the scope, and a loop would leave each request to the collector.
                 self.scope[CHUNK_WRITER] = ChunkWriter(weakref.proxy(self.cycle))  # type: ignore[literal-required]
 
     def on_message_complete(self) -> None:

@@ -28,7 +28,7 @@ import psutil
 import uvloop
 from routers import FLEET, vllm_style_command
 from servers import MUSTER, answers, free_port, running, wait_until
-from simulated.engine import reply_to, words
+from simulated.engine import reply_length, words
 from simulated.scenario import FLEETS
 from simulated.server import MODEL
 from streams import post_stream
@@ -80,7 +80,7 @@ def start_peer(stack: ExitStack, fleet: str, environment: Path, policy: str) -> 
 
 @cache
 def question_answered_with(tokens: int) -> str:
-    return next(text for text in map(str, count()) if len(reply_to(text)) >= tokens)
+    return next(text for text in map(str, count()) if reply_length(random.Random(text)) >= tokens)
 
 
 async def seconds_spent(router: Router, load: Load, requests: int, tokens: int) -> float:
