@@ -8,7 +8,7 @@ import msgspec
 
 from muster.common.protocol.generation import CallFormat, Tools
 from muster.workers.text.parsing.cursor import NAME_CHARACTER, Cursor, Waiting
-from muster.workers.text.parsing.markers import first_word, is_tag, words
+from muster.workers.text.parsing.markers import first_word, inner_opening, is_tag, words
 from muster.workers.text.parsing.pairs import PairParser
 from muster.workers.text.parsing.parts import Parts
 
@@ -22,6 +22,7 @@ class CallParser:
     def __init__(self, cursor: Cursor, parts: Parts, tools: Tools) -> None:
         self._cursor = cursor
         self._parts = parts
+        self._is_constrained = tools.are_binding
         self._schemas = {tool.name: tool.parameters for tool in tools.offered}
         self._odd_names = sorted((name for name in self._schemas if not _PLAIN_NAME.fullmatch(name)), reverse=True)
 
@@ -29,7 +30,7 @@ class CallParser:
         """Reads the calls at the cursor. False, having taken and passed on nothing, if there is none."""
         cursor, start = self._cursor, self._cursor.at
         is_opened = (yield from cursor.take_marker(format.opening)) or (may_be_bare and format.is_bare)
-        if not (is_opened and (yield from self._call(format))):
+        if not (yield from self._call(format) if is_opened else self._unwrapped_call(format)):
             cursor.at = start
             return False
         start = cursor.at
@@ -47,6 +48,12 @@ class CallParser:
         must_be_offered = format.is_bare or not is_tag(first_word(format.opening))
         return self._object(format, must_be_offered) if format.keys else self._named(format, must_be_offered)
 
+    def _unwrapped_call(self, format: CallFormat) -> Waiting[bool]:
+        """Without the outer tag, only the name of an offered tool tells a call from text."""
+        if not (inner := inner_opening(format)) or not (yield from self._cursor.take_marker(inner)):
+            return False
+        return (yield from self._named(format, must_be_offered=True))
+
     def _named(self, format: CallFormat, must_be_offered: bool) -> Waiting[bool]:
         cursor, parts = self._cursor, self._parts
         yield from cursor.skip_space()
@@ -55,12 +62,18 @@ class CallParser:
             return False
         parts.open_call(name)
         if format.pairs:
-            yield from PairParser(cursor, format, self._schemas.get(name), parts.add_arguments).read()
+            schema, sink = self._schemas.get(name), parts.add_arguments
+            yield from PairParser(cursor, format, schema, sink, is_constrained=self._is_constrained).read()
+        elif (yield from cursor.take_marker("null")) or (yield from self._sees_next_call(format)):
+            parts.add_arguments("{}")
         else:
             yield from cursor.skip_space()
             yield from cursor.pass_json(parts.add_arguments)
         parts.close_call()
         return True
+
+    def _sees_next_call(self, format: CallFormat) -> Waiting[bool]:
+        return is_tag(first_word(format.between)) and (yield from self._cursor.sees_marker(format.between or ""))
 
     def _name(self) -> Waiting[str]:
         for name in self._odd_names:
@@ -112,7 +125,7 @@ class CallParser:
                 if name not in self._schemas and (must_be_offered or not _NAME.fullmatch(name)):
                     return False
             elif key in argument_keys:
-                arguments = yield from self._value()
+                arguments = {} if (yield from cursor.take("null")) else (yield from self._value())
             elif must_be_offered and key not in ("type", *format.keys):
                 return False
             else:

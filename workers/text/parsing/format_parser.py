@@ -9,7 +9,7 @@ from msgspec.structs import astuple
 from muster.common.protocol.generation import OutputFormat
 from muster.workers.text.parsing.calls import CallParser
 from muster.workers.text.parsing.cursor import Cursor, Sink, Waiting
-from muster.workers.text.parsing.markers import first_word, is_tag
+from muster.workers.text.parsing.markers import first_word, inner_opening, is_tag
 from muster.workers.text.parsing.parts import Parts
 
 
@@ -25,7 +25,11 @@ class FormatParser:
         self._is_formatted = is_formatted
         self._calls_may_end_reasoning = calls_may_end_reasoning
         self._call_formats = (format.calls or ()) if format.tools else ()
-        self._call_starts = {first_word(each.opening) for each in self._call_formats}
+        self._call_starts = {
+            first_word(opening)
+            for each in self._call_formats
+            for opening in (each.opening, inner_opening(each) or each.opening)
+        }
         self._must_call = format.tools is not None and format.tools.choice == "required"
         self._control_tokens: set[str] = set()
         self._cursor = Cursor()

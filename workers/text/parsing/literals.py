@@ -17,7 +17,7 @@ def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def pass_raw_string(cursor: Cursor, ends: tuple[str, ...], sink: Sink) -> Waiting[bool]:
+def _pass_raw_string(cursor: Cursor, ends: tuple[str, ...], sink: Sink) -> Waiting[bool]:
     """Text without escapes, up to one of `ends`. False, and without the closing quote, if the reply ends first."""
     sink('"')
     if is_closed := bool((yield from cursor.pass_until(ends, lambda text: sink(quoted(text)[1:-1])))):
@@ -74,7 +74,7 @@ class LiteralParser:
         """Reads a string. Returns None if none begins here."""
         cursor = self._cursor
         if len(self._quote) > 1 and (yield from cursor.take(self._quote)):
-            return (yield from pass_raw_string(cursor, (self._quote,), self._sink))
+            return (yield from _pass_raw_string(cursor, (self._quote,), self._sink))
         if (quote := (yield from cursor.peek())) not in ("'", '"'):
             return None
         cursor.at += 1

@@ -8,8 +8,8 @@ import msgspec
 
 from muster.common.protocol.generation import CallFormat, PairFormat
 from muster.workers.text.parsing.cursor import Cursor, Sink, Waiting
-from muster.workers.text.parsing.literals import LiteralParser, pass_raw_string, quoted
-from muster.workers.text.parsing.markers import first_word
+from muster.workers.text.parsing.literals import LiteralParser, quoted
+from muster.workers.text.parsing.markers import first_word, inner_opening, is_tag
 from muster.workers.text.parsing.schema_types import Schema, alternatives, type_of
 
 _LONGEST_LITERAL = 1 << 20
@@ -18,9 +18,14 @@ _LONGEST_LITERAL = 1 << 20
 class PairParser:
     """Streams one call's arguments to the sink. Raw values have no quotes, so the tool's schema gives their types."""
 
-    def __init__(self, cursor: Cursor, format: CallFormat, schema: str | None, sink: Sink) -> None:
+    def __init__(
+        self, cursor: Cursor, format: CallFormat, schema: str | None, sink: Sink, *, is_constrained: bool
+    ) -> None:
+        """Under a grammar no closing tag is ever missing, and a value may hold any other tag."""
         assert format.pairs
         self._cursor = cursor
+        self._format = format
+        self._may_lack_end = not is_constrained and is_tag(first_word(format.pairs.key_start))
         self._pairs: PairFormat = format.pairs
         self._call_end = first_word(format.closing)
         self._root: Schema = json.loads(schema or "{}")
@@ -58,20 +63,59 @@ class PairParser:
             is_whole = yield from LiteralParser(cursor, pairs.quote, self._sink).value()
             return is_whole and (yield from cursor.take_marker(pairs.value_end))
         yield from cursor.take(pairs.key_end[len(pairs.key_end.rstrip()) :])
-        ends = (pairs.value_end.rstrip() or pairs.value_end, pairs.value_end.strip() or pairs.value_end)
         types = self._types_of(key)
         if pairs.typed_key_end:
             types = set() if is_typed else {"string"}
         if types == {"string"}:
-            return (yield from pass_raw_string(cursor, ends, self._sink))
-        if (value := (yield from cursor.read_until(*ends))) is not None:
-            self._sink(_as_json(value, types))
-        return value is not None
+            self._sink('"')
+            if is_whole := (yield from self._pass_raw(lambda text: self._sink(quoted(text)[1:-1]))):
+                self._sink('"')
+            return is_whole
+        pieces: list[str] = []
+        if is_whole := (yield from self._pass_raw(pieces.append)):
+            self._sink(_as_json("".join(pieces), types))
+        return is_whole
+
+    def _pass_raw(self, sink: Sink) -> Waiting[bool]:
+        """A value up to its closing tag, or if the model left that out, up to the next key or the end of the call."""
+        cursor, key_start = self._cursor, self._pairs.key_start
+        ends, strays = _spellings(self._pairs.value_end), set[str]()
+        if self._may_lack_end:
+            if (yield from cursor.sees(key_start.lstrip())):
+                return True
+            strays = {key_start}
+            if is_tag(self._call_end):
+                strays |= _spellings(self._format.closing.partition(self._call_end)[0] + self._call_end)
+        while (found := (yield from cursor.pass_until(ends | strays, sink))) in strays - ends:
+            assert found
+            cursor.at -= len(found)
+            if found == key_start or (yield from self._sees_end_of_call()):
+                return True
+            cursor.at += len(found)
+            sink(found)
+        return found is not None
+
+    def _sees_end_of_call(self) -> Waiting[bool]:
+        """A tag such as `</function>` may also be a part of a file that the value holds, so what follows decides."""
+        cursor, format, start = self._cursor, self._format, self._cursor.at
+        for marker in (format.closing, format.between, (inner := inner_opening(format)) and self._call_end + inner):
+            if marker and (yield from cursor.sees_marker(marker)):
+                return True
+        yield from cursor.take_marker(self._call_end)
+        yield from cursor.skip_space()
+        is_last = not (yield from cursor.peek()) and not cursor.is_cut_short
+        cursor.at = start
+        return is_last
 
     def _types_of(self, key: str) -> set[str]:
         tables = (each.get("properties") for each in alternatives({"type": "object"} | self._root, self._root))
         schemas = [table[key] for table in tables if isinstance(table, dict) and key in table]
         return {each["type"] for schema in schemas for each in alternatives(schema, self._root)}
+
+
+def _spellings(marker: str) -> set[str]:
+    """With the whitespace before it, which is then no part of the value, and without."""
+    return {marker.rstrip() or marker, marker.strip() or marker}
 
 
 def _as_json(raw: str, types: set[str]) -> str:

@@ -10,7 +10,7 @@ from muster.common import limits
 from muster.common.errors import RequestError
 from muster.common.protocol.generation import CALL_ID, CallFormat, JsonFormat, OutputFormat, Pattern, Sampling, Tool
 from muster.workers.text.parsing.literals import quoted
-from muster.workers.text.parsing.markers import first_word, is_tag
+from muster.workers.text.parsing.markers import first_word, inner_opening, is_tag
 from muster.workers.text.structured.lark import ANY, Lark, either, literal
 from muster.workers.text.structured.pairs import PairGrammar
 from muster.workers.text.structured.schemas import Enforceable, enforceable
@@ -53,6 +53,7 @@ class _Writer:
         self._relaxed: set[str] = set()
         self._is_rewritten = False
         self._pair_grammars = 0
+        self._after_heads: dict[CallFormat, str] = {}
 
     def grammar(self, wanted: JsonFormat | Pattern | None) -> Grammar:
         tools, formats = self._format.tools, self._format.calls or ()
@@ -95,7 +96,9 @@ class _Writer:
     def _text_or_calls(self, formats: tuple[CallFormat, ...]) -> Iterator[str]:
         """Free text, in which nothing that the parser would take for a call can begin unless it is a valid one."""
         lark, tags = self._lark, self._format.text_tags
-        text = lark.without(ANY, (format.opening + _head(format) for format in formats))
+        openings = [(format.opening + _head(format), format) for format in formats]
+        openings += [(inner, format) for format in formats if (inner := inner_opening(format))]
+        text = lark.without(ANY, (marker for marker, _ in openings))
         for format in formats:
             if format.is_bare:
                 names = [tool.name + format.infix[:1] for tool in _callable(self._format)]
@@ -107,8 +110,8 @@ class _Writer:
         opening = f"({lark.marker(tags[0])})?" if tags and not lark.starts_with_text(tags[0]) else ""
         closing = f"({lark.marker(tags[1])})?" if len(tags) == 2 and not lark.starts_with_text(tags[1]) else ""
         yield f"{opening} {text} {closing}"
-        for format in formats:
-            yield f"{opening} {lark.lead_in(text, format.opening + _head(format))} {self._after_head(format)}"
+        for marker, format in openings:
+            yield f"{opening} {lark.lead_in(text, marker)} {self._after_head(format)}"
 
     def _calls(self, format: CallFormat, *, may_be_bare: bool = False) -> str:
         lark, opening = self._lark, format.opening.lstrip()
@@ -120,10 +123,12 @@ class _Writer:
         """The rule from the first call's name to the end of the last call."""
         lark, tools = self._lark, self._format.tools
         assert tools
+        if format in self._after_heads:
+            return self._after_heads[format]
         call = lark.rule(" | ".join(self._call(format, tool) for tool in _callable(self._format)))
         is_single = format.between is None or tools.named or tools.parallel is False
         more = "" if is_single else f"({lark.marker(f'{format.between}{_head(format)}')} {call})*"
-        return lark.rule(f"{call} {more} {lark.marker(format.closing)}")
+        return self._after_heads.setdefault(format, lark.rule(f"{call} {more} {lark.marker(format.closing)}"))
 
     def _call(self, format: CallFormat, tool: Tool) -> str:
         lark, held = self._lark, self._enforceable(_held_schema(tool, self._format))

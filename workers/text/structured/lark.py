@@ -55,14 +55,17 @@ class Lark:
         signs = " | ".join(dict.fromkeys(literal(self._sign(marker)) for marker in markers))
         return self.terminal(f"{body} & ~({ANY} ({signs}) {ANY})") if signs else body
 
-    def until(self, body: str, marker: str) -> str:
+    def until(self, body: str, marker: str, *, is_lazy: bool = False) -> str:
         """A terminal, which must hold no such marker, and then the marker.
 
         The marker's first text belongs to the same lexeme, or the lexer would take it for more of the body.
+        A lazy lexeme ends there at once. A greedy one must first prove that it cannot go on, and for a body of bounded
+        length that takes more than the lexer's limit.
         """
         pieces = self._pieces(marker)
         if pieces and self._is_text(pieces[0]):
             body = self.terminal(f"{body} {literal(pieces.pop(0))}")
+            body = self.rule(body, "[lazy]") if is_lazy else body
         return " ".join([body, *map(self._piece, pieces)])
 
     def lead_in(self, body: str, marker: str) -> str:

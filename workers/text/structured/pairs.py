@@ -100,7 +100,7 @@ class PairGrammar:
         if "enum" in schema:
             return lark.until(lark.terminal(" | ".join(map(literal, schema["enum"]))), end)
         body = " & ".join(f"/{regex_to_lark(regex, 'dw')}/" for regex in self._string_patterns(schema))
-        return lark.until(lark.without(body or ANY, [end]), end)
+        return lark.until(lark.without(body or ANY, [end]), end, is_lazy=True)
 
     def _string_patterns(self, schema: Schema) -> Iterator[str]:
         limits = _string_limits(schema)

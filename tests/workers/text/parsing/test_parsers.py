@@ -61,6 +61,17 @@ CASES = [
         Reply("Now then", BOTH, "Hm, so"),
     ),
     ("own", "<use f> is broken</use> and on", Reply("<use f> is broken</use> and on")),
+    ("hermes", '<tool_call>\n{"name": "g", "arguments": null}\n</tool_call>', Reply("", BOTH[1:])),
+    ("hermes", '<tool_call>\n{"arguments": null, "name": "g"}\n</tool_call>', Reply("", BOTH[1:])),
+    ("mistral_args", "[TOOL_CALLS]g[ARGS][TOOL_CALLS]g[ARGS]null", Reply("", 2 * BOTH[1:])),
+    ("qwen_xml", "</think>Now:\n" + XML.replace("<tool_call>\n", ""), Reply("Now:", XML_CALLS)),
+    ("qwen_xml", "</think>" + XML.replace("\n</parameter>", ""), Reply("", XML_CALLS)),
+    ("qwen_xml", "</think>Write <function=name> there.", Reply("Write <function=name> there.")),
+    (
+        "qwen_xml",
+        "</think><function=f>\n<parameter=note>\n<parameter=text>\n<a>\n</function>\n<parameter</function>",
+        Reply("", [("f", '{"note": "", "text": "<a>\\n</function>\\n<parameter"}')]),
+    ),
 ]
 
 
@@ -83,6 +94,7 @@ def test_arguments_stream(like, case):
 
 FRAGMENTS = [
     *"<tool_call> </tool_call> <think> </think> <function=f> </function> <parameter=text> </parameter>".split(),  # noqa: SIM905
+    *["\n<parameter=count>", "null"],
     *["[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", F, G, '{"name": "f"', ', "arguments": ', *'{}[]",;<f \n\\'],
 ]
 

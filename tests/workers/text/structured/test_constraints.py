@@ -124,6 +124,33 @@ def test_a_call_cannot_slip_past_the_grammar_as_text_or_as_an_answer(like):
     assert gathered(deltas_of(llama, prompt, sampling, llama.encode(Text(call), 99))) == Reply(call)
 
 
+def xml_call(name, key, value, opening="<tool_call>\n"):
+    return f"{opening}<function={name}>\n<parameter={key}>\n{value}\n</parameter>\n</function>\n</tool_call>"
+
+
+@pytest.mark.parametrize("limits", [{"maxLength": 100}, {"maxLength": 65_536}, {"maxLength": 300, "pattern": "^a"}])
+def test_an_xml_string_may_have_a_long_limit_and_hold_other_tags(like, limits):
+    processor, value = like("qwen_xml"), "a <b>\n<parameter=c>\n</param"
+    tools = Tools((Tool("f", parameters=json.dumps(closed(text={"type": "string"} | limits))),), "required")
+    constraints, (prompt, sampling) = constraints_of(processor), settled(processor, tools, effort="none")
+    call = xml_call("f", "text", value)
+    assert accepts(processor, constraints, sampling, call)
+    reply = gathered(deltas_of(processor, prompt, sampling, processor.encode(Text(call), 99)))
+    assert reply.calls == [("f", json.dumps({"text": value}))]
+    for length in (100, 101):
+        is_allowed = accepts(processor, constraints, sampling, xml_call("f", "text", "a" * length))
+        assert is_allowed == (length <= limits["maxLength"])
+
+
+def test_an_xml_call_without_its_outer_tag_is_held_to_its_schema_too(like):
+    processor = like("qwen_xml")
+    tools = Tools((Tool("f", None, json.dumps(closed(count={"type": "integer"})), strict=True),))
+    constraints, (_, sampling) = constraints_of(processor), settled(processor, tools, effort="none")
+    for opening in ("So: ", "So: <tool_call>\n"):
+        assert accepts(processor, constraints, sampling, xml_call("f", "count", "12", opening))
+        assert not accepts(processor, constraints, sampling, xml_call("f", "count", "many", opening))
+
+
 def test_a_pattern_may_have_reasoning_tags_of_its_own(like):
     processor = like("hermes")
     prompt, sampling = settled(processor, None, pattern=Pattern("<think>a</think>b"))
