@@ -200,7 +200,11 @@ def _map_rows(extent: Extent, row_bytes: int, rows: Indices) -> Bytes:
 
 
 class _OpenFiles:
-    """Reads scattered rows from files that stay open, and so stay readable after they are replaced or deleted."""
+    """Reads scattered rows from files that stay open, and so stay readable after they are replaced or deleted.
+
+    A file that is written to in place is refused from then on: its rows would no longer belong to the other weights.
+    Only reading all of it could tell that from a `touch`, so that counts too.
+    """
 
     def __init__(self, paths: set[Path]) -> None:
         self._descriptors: dict[Path, int] = {}
@@ -210,11 +214,22 @@ class _OpenFiles:
             except OSError as error:
                 raise _unreadable(path, error) from None
             weakref.finalize(self, os.close, self._descriptors[path])
+        self._stamps = {path: self._stamp(path) for path in paths}
 
     def read(self, extent: Extent, row_bytes: int, rows: Indices) -> Bytes:
         descriptor = self._descriptors[extent.path]
         data = b"".join([os.pread(descriptor, row_bytes, extent.offset + row * row_bytes) for row in rows.tolist()])
+        if self._stamp(extent.path) != self._stamps[extent.path]:  # afterwards, since a write may come at any time
+            raise SetupError(
+                f"{extent.path} was changed while it was served. Save new weights under another name, or rename "
+                "them over the old."
+            )
         return np.frombuffer(data, np.uint8).reshape(len(rows), row_bytes)
+
+    def _stamp(self, path: Path) -> tuple[int, int]:
+        """Not the ctime, which a rename, a link or a deletion changes too."""
+        status = os.fstat(self._descriptors[path])
+        return status.st_size, status.st_mtime_ns
 
 
 def _unreadable(path: Path, error: Exception) -> SetupError:

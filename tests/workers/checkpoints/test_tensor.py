@@ -1,10 +1,13 @@
 """Lazy views give what NumPy gives for the same operations."""
 
+import os
+
 import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from muster.common.errors import SetupError
 from muster.workers.checkpoints.formats import FORMATS
 from muster.workers.checkpoints.tensor import concatenate, from_array, from_bytes, mxfp4, stack
 from muster.workers.checkpoints.weight_source import WeightSource
@@ -62,8 +65,20 @@ def test_keys_tell_views_apart_and_follow_the_file(path):
 
 def test_a_row_reader_outlives_its_file(path):
     read = concatenate([stored(path).expert(2), stored(path).expert(0)]).row_reader()
+    os.link(path, linked := path.with_name("linked"))
+    linked.rename(path.with_name("moved")).chmod(0o400)
     path.unlink()
+    path.write_bytes(b"another file")
     assert np.array_equal(read(np.array([12, 3, 3])), np.concatenate([VALUES[2], VALUES[0]])[[12, 3, 3]])
+
+
+@pytest.mark.parametrize("kept", [1, 0.1])
+def test_a_row_reader_refuses_a_file_that_was_written_over(path, kept):
+    os.utime(path, (0, 0))
+    read = stored(path).expert(2).row_reader()
+    path.write_bytes(bytes(int(kept * path.stat().st_size)))
+    with pytest.raises(SetupError, match="was changed while it was served"):
+        read(np.array([3]))
 
 
 def test_bfloat16_rounds_to_the_nearest_even():
