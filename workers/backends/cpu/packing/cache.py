@@ -51,14 +51,14 @@ class WeightCache:
         self.folder, self._limit, self._version = home / "muster/weights", limit, version
 
     def fetch(
-        self, key: str, size: int, sources: Iterable[Path], pack: Callable[[], Iterable[Bytes]], *, checks_data: bool
+        self, key: str, size: int, sources: Iterable[Path], pack: Callable[[], Iterable[Bytes]], *, exceeds_memory: bool
     ) -> Panels:
         """Maps the file of `key`, after writing what `pack` gives if there is no sound one. That is at most `size`.
 
-        `checks_data` reads the whole file, which a first step would have to do anyway.
+        It reads and checks the whole file, as a first step would have to anyway, unless that `exceeds_memory`.
         Raises OSError if the file cannot be written.
         """
-        path = self.folder / f"{key}.packed"
+        path, checks_data = self.folder / f"{key}.packed", not exceeds_memory
         if found := _mapped(path, checks_data):
             return found
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,7 @@ class WeightCache:
             if path.exists():
                 logger.warning("The packed weights in %s are damaged, so they are packed again.", path)
                 path.unlink()
-            self._make_room(size)
+            self._make_room(size, is_needed=exceeds_memory)
             partial = path.with_suffix(".partial")
             try:
                 with partial.open("w+b") as file:
@@ -96,11 +96,13 @@ class WeightCache:
                 if not (index and is_current and all(Path(each).exists() for each in index.sources)):
                     _remove_unless_used(path)
 
-    def _make_room(self, size: int) -> None:
-        """Evicts the files that were used longest ago."""
+    def _make_room(self, size: int, *, is_needed: bool) -> None:
+        """Evicts the files that were used longest ago. One that a model cannot do without passes the default limits."""
         self.remove_orphans()
         disk, limit, kept_free = shutil.disk_usage(self.folder), self._limit, _LEAST_KEPT_FREE
-        if limit is None:
+        if limit is None and is_needed:
+            limit = disk.total
+        elif limit is None:
             limit, kept_free = int(disk.total * _DEFAULT_SHARE), min(int(disk.total * _FREE_SHARE), _MOST_KEPT_FREE)
         stats = {}
         for path in (*self.folder.glob("*.packed"), *self.folder.glob("*.partial")):
@@ -115,7 +117,8 @@ class WeightCache:
         if size > room:
             wanted = f"{size / 2**30:.1f} GiB more"
             if limit - held < disk.free - kept_free:
-                raise OSError(f"--weight-cache-size is too small for {wanted}")
+                default = ", by default a quarter of the disk," if self._limit is None else ""
+                raise OSError(f"--weight-cache-size{default} is too small for {wanted}")
             raise OSError(f"{wanted} would leave under {kept_free / 2**30:.1f} GiB of the disk free")
 
 

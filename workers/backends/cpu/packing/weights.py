@@ -134,7 +134,7 @@ class Packer:
             )
             sources = (extent.path for part in parts for extent in part.tensor.extents())
             try:
-                return cache.fetch(key, size, sources, lambda: self._panels(size), checks_data=not self._exceeds_memory)
+                return cache.fetch(key, size, sources, lambda: self._panels(size), exceeds_memory=self._exceeds_memory)
             except OSError as error:
                 problem = f"Cannot keep the packed weights in {cache.folder} ({error.strerror or error})"
                 if self._exceeds_memory:

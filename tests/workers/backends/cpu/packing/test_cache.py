@@ -153,6 +153,20 @@ def test_experts_beyond_memory_need_the_file(folder):
         packer.finish()
 
 
+def test_experts_beyond_memory_may_take_more_than_the_default_share_of_the_disk(folder, monkeypatch):
+    disk = SimpleNamespace(total=8 << 30, free=7 << 30)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: disk)
+
+    def fetch(size, *, exceeds_memory):
+        return WeightCache().fetch(str(size), size, [], lambda: [np.ones(64, np.uint8)], exceeds_memory=exceeds_memory)
+
+    with pytest.raises(OSError, match="by default a quarter of the disk, is too small"):
+        fetch(5 << 30, exceeds_memory=False)
+    assert fetch(5 << 30, exceeds_memory=True).data.sum() == 64
+    with pytest.raises(OSError, match=r"would leave under 1\.0 GiB of the disk free"):
+        fetch(7 << 30, exceeds_memory=True)
+
+
 def test_workers_that_start_at_once_pack_once(folder, packings, expected):
     with ThreadPoolExecutor(4) as workers:  # each opens the files for itself, so their locks exclude as processes' do
         linears = list(workers.map(pack, [TENSORS[0]] * 4))
