@@ -14,10 +14,10 @@ HEADER_BYTES = 1 << 20
 
 
 @contextlib.contextmanager
-def running_hub(repositories, gated=(), requests=None):
+def running_hub(repositories, gated=(), requests=None, is_failing=lambda: False):
     """`repositories` maps a name to its files' contents. Yields the URL, and the files downloaded to their end so far.
 
-    `requests` collects the path of every request, and the bytes of its answer.
+    `requests` collects the path of every request, and the bytes of its answer. A range gets a 503 if it `is_failing`.
     """
     downloaded = []
 
@@ -32,6 +32,8 @@ def running_hub(repositories, gated=(), requests=None):
                 self.answer(200, json.dumps({"id": name, "sha": COMMIT, "siblings": siblings}).encode(), {})
             elif name in gated:
                 self.answer(401, b"", {"x-error-code": "GatedRepo"})
+            elif "range" in self.headers and is_failing():
+                self.answer(503, b"", {})
             elif wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("range", "")):
                 start, end, content = int(wanted[1]), int(wanted[2]) + 1, repositories[name][file]
                 # A reader of headers begins with a range too, and that is all of a small file.
@@ -68,11 +70,14 @@ def running_hub(repositories, gated=(), requests=None):
 
 @contextlib.contextmanager
 def hub_in_process(monkeypatch, cache):
-    """Points this process's hub library at a stand-in. Yields its `repositories`, `downloaded` and `requests`."""
+    """Points this process's hub library at a stand-in. Yields its `repositories`, `downloaded` and `requests`.
+
+    Set its `failures` to an iterator that says, for each range request in turn, whether it fails.
+    """
     from huggingface_hub import constants
 
-    hub = SimpleNamespace(repositories={}, requests=[])
-    with running_hub(hub.repositories, requests=hub.requests) as (url, hub.downloaded):
+    hub = SimpleNamespace(repositories={}, requests=[], failures=iter(()))
+    with running_hub(hub.repositories, (), hub.requests, lambda: next(hub.failures, False)) as (url, hub.downloaded):
         monkeypatch.setattr(constants, "ENDPOINT", url)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))

@@ -34,6 +34,10 @@ class TransferError(SetupError):
     """A transfer has failed, and may succeed if it is tried again."""
 
 
+class DiskError(SetupError):
+    """This machine cannot store a copy, wherever that comes from."""
+
+
 class Supplier(NamedTuple):
     get: Callable[[ByteRange], Coroutine[Any, Any, bytes]]  # it may give more bytes than the range has
     piece_bytes: int = PIECE_BYTES
@@ -94,7 +98,7 @@ async def _locked(source: Source, parent: Path) -> AsyncIterator[Path]:
             yield folder
     except OSError as error:
         remedy = "Free some space there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
-        raise SetupError(
+        raise DiskError(
             f"Cannot store {source.path} in {parent}: {error.strerror}. {remedy}, or give this machine another "
             "--state-dir. What has arrived is kept."
         ) from None
@@ -102,7 +106,7 @@ async def _locked(source: Source, parent: Path) -> AsyncIterator[Path]:
 
 def _check_room(source: Source, folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
-        raise SetupError(
+        raise DiskError(
             f"{source.path} needs {readable_size(needed)} more on the disk of {folder.parent}, and "
             f"{readable_size(free)} is free. Free some space there, or give this machine another --state-dir."
         )

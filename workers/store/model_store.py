@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from muster.common.errors import SetupError
-from muster.common.protocol.manifests import PIECE_BYTES, Source
+from muster.common.protocol.manifests import PIECE_BYTES, ByteRange, Source
 from muster.common.secrets import SecretStore
 from muster.common.sizes import readable_size
 from muster.workers.backends.cpu.packing.cache import WeightCache
@@ -63,6 +63,15 @@ class ModelStore:
         supplier = await in_background(partial(_hub_supplier, source))
         logger.info("Downloading %s (%s).", source.path, readable_size(source.bytes_for(layers)))
         return await self.fetch(source, supplier, on_progress, layers)
+
+    async def check_room(self, source: Source, layers: range | None) -> None:
+        """Raises the DiskError that `fetch` would raise before its first piece."""
+
+        async def give_nothing(_: ByteRange) -> bytes:
+            return b""
+
+        with suppress(TransferError):
+            await self.fetch(source, Supplier(give_nothing), lambda _: None, layers)
 
     def read_piece(self, digest: str, file: int, offset: int) -> bytes:
         """Reads a piece of a checkpoint that `find` has found. It blocks."""

@@ -17,7 +17,7 @@ from muster.common.protocol.manifests import Source
 from muster.common.protocol.messages import FILES_PATH
 from muster.common.sizes import readable_size
 from muster.workers.runtime.identity import Identity
-from muster.workers.store.copying import OnProgress, Supplier, TransferError
+from muster.workers.store.copying import DiskError, OnProgress, Supplier, TransferError
 from muster.workers.store.model_store import ModelStore
 
 logger = logging.getLogger(__name__)
@@ -73,11 +73,26 @@ class FileTransfer:
         return None
 
     async def _fetch(self, source: Source, layers: range | None, on_progress: OnProgress) -> Path:
-        """Fetches a model from another machine or the hub, or through a machine that can reach the hub."""
+        """Fetches a model from another machine or the hub, or through a machine that can reach the hub.
+
+        That one downloads all of it, so it is asked only if the hub gives us nothing, and our disk has room.
+        """
+        has_begun = False
+
+        def note(done: int) -> None:
+            nonlocal has_begun
+            has_begun = True
+            on_progress(done)
+
         if (relay := await self._find_relay(source)) is None:
             try:
-                return await self._store.get_from_hub(source, on_progress, layers)
-            except SetupError:
+                return await self._store.get_from_hub(source, note, layers)
+            except DiskError:
+                raise
+            except SetupError as error:
+                if has_begun:
+                    raise TransferError(str(error)) from None
+                await self._store.check_room(source, layers)
                 if (relay := await self._find_relay(source, download="")) is None:
                     raise
         route = f"/{source.digest}"

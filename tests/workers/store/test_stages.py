@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shutil
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -15,15 +16,18 @@ from muster.workers.checkpoints.sources import open_checkpoint
 from muster.workers.models.families import build_spec
 from muster.workers.models.spec import tensors
 from muster.workers.models.stages import stage_spec
+from muster.workers.store import sizes
 from muster.workers.store.copying import Supplier, TransferError
 from muster.workers.store.manifest import describe, listed_files
 from muster.workers.store.model_store import ModelStore
+from tests.support.families import CASES, save_case, to_mxfp4
 from tests.support.gguf_files import write_llama
 from tests.support.hub import hub_in_process
 from tests.support.parrot import save_parrot
 
 LAYERS, HIDDEN, VOCABULARY = 4, 256, 262
 LAYER_VALUES = 9 * HIDDEN * HIDDEN + 2 * HIDDEN
+CONVERTED = sorted((Path(__file__).parents[1] / "models/converted").glob("*.gguf"))
 
 
 def save_safetensors(folder):
@@ -109,6 +113,32 @@ async def test_a_stage_fetches_its_own_layers_and_later_only_what_it_lacks(folde
     assert store.copies() == [source.digest]
     store.discard(source.digest)
     assert store.copies() == []
+
+
+async def check_each_stage_alone(path, state, monkeypatch):
+    """The first and the last layers that may be a stage, each on a machine that fetches nothing else."""
+    monkeypatch.setattr(sizes, "_GAP_BYTES", 0)  # these files are so small that the gaps would fill them
+    source = describe(str(path), None)
+    cuts = (*source.sizes.cuts, len(source.sizes.layers))
+    for layers in {range(cuts[0], cuts[1]), range(cuts[-2], cuts[-1])}:
+        store = ModelStore(str(state / str(layers.start)))
+        copy = await store.fetch(source, supplier_of(path, asked := []), lambda _: None, layers)
+        assert stage_bytes(copy, layers) == stage_bytes(path, layers)
+        assert sum(asked) == source.bytes_for(layers) and (sum(asked) < source.size or len(cuts) == 2)
+
+
+@pytest.mark.parametrize("path", CONVERTED, ids=lambda path: path.stem)
+async def test_a_stage_of_any_family_needs_only_its_own_ranges_of_a_gguf(path, tmp_path, monkeypatch):
+    await check_each_stage_alone(path, tmp_path, monkeypatch)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+async def test_a_stage_of_any_family_needs_only_its_own_ranges_of_safetensors(case, tmp_path, monkeypatch):
+    save_case(tmp_path / "model", case)
+    if case == "gpt_oss":
+        to_mxfp4(tmp_path / "model")
+    await check_each_stage_alone(tmp_path / "model", tmp_path, monkeypatch)
 
 
 async def test_a_whole_copy_loads_as_its_original_does(folder, tmp_path):

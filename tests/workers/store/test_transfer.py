@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 from muster.common.errors import SetupError
+from muster.common.protocol.machines import Hold
 from muster.common.protocol.manifests import PIECE_BYTES
 from muster.common.protocol.messages import FILES_PATH
 from muster.workers.checkpoints.locations import hub
@@ -21,8 +23,10 @@ from muster.workers.runtime.identity import Identity
 from muster.workers.store.copying import Supplier, TransferError, copy
 from muster.workers.store.manifest import describe
 from tests.support.cluster import ADMIN, error_of, eventually, worker_settings
+from tests.support.hub import hub_in_process
 from tests.support.machines import ScriptedMachine
 from tests.support.parrot import save_parrot
+from tests.workers.store.test_stages import save_safetensors, stage_bytes
 
 WEIGHTS = "model.safetensors"
 
@@ -195,3 +199,46 @@ async def test_a_folder_that_is_gone_is_not_looked_for_on_the_hub(link, folder, 
     with pytest.raises(SetupError, match="No machine has model as it was listed"):
         await (await link("machine")).file_transfer.obtain(source)
     download.assert_not_called()
+
+
+@pytest.fixture
+async def on_the_hub(cluster, link, tmp_path, monkeypatch):
+    """A listed model that no machine has, and the downloads that a peer has been asked for."""
+    folder, asked, carry_out = save_safetensors(tmp_path / "layers"), [], Agent._carry_out
+
+    async def noting(agent, url, task):
+        asked.extend([task] if isinstance(task, Hold) and task.may_download else [])
+        return await carry_out(agent, url, task)
+
+    monkeypatch.setattr(Agent, "_carry_out", noting)
+    monkeypatch.setattr(hub, "_RETRY_SECONDS", (0, 0))
+    with hub_in_process(monkeypatch, tmp_path / "hub") as server:
+        server.repositories["us/m"] = {file.name: file.read_bytes() for file in folder.iterdir()}
+        await link("controller", is_file_server=True)
+        assert (await cluster.admin("POST", "models", model_path="us/m", name="m")).is_success
+        source, transfer = cluster.controller.catalog.find("m").source, (await link("stage")).file_transfer
+        yield SimpleNamespace(
+            server=server, folder=folder, asked=asked, obtain=lambda layers: transfer.obtain(source, layers=layers)
+        )
+
+
+@pytest.mark.parametrize("failures", [[True], [False, False, True], [False] * 2 + [True] * 3])
+async def test_a_stage_tries_the_hub_again_and_makes_no_peer_download_the_model(on_the_hub, failures):
+    on_the_hub.server.failures = left = iter(failures)
+    assert stage_bytes(await on_the_hub.obtain(range(3, 4)), range(3, 4)) == stage_bytes(on_the_hub.folder, range(3, 4))
+    assert not on_the_hub.asked and not list(left)
+
+
+@pytest.mark.parametrize("is_hub_down", [False, True])
+async def test_a_stages_full_disk_makes_no_peer_download_the_model(on_the_hub, monkeypatch, is_hub_down):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    on_the_hub.server.failures = itertools.repeat(is_hub_down)
+    with pytest.raises(SetupError, match="more on the disk of"):
+        await on_the_hub.obtain(range(3, 4))
+    assert not on_the_hub.asked
+
+
+async def test_a_stage_that_cannot_reach_the_hub_gets_its_layers_through_a_peer(on_the_hub):
+    on_the_hub.server.failures = (not on_the_hub.asked for _ in itertools.count())
+    assert stage_bytes(await on_the_hub.obtain(range(3, 4)), range(3, 4)) == stage_bytes(on_the_hub.folder, range(3, 4))
+    assert len(on_the_hub.asked) == 1

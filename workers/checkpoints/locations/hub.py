@@ -1,11 +1,12 @@
 """A checkpoint's files on the Hugging Face hub, and in the cache that its library keeps."""
 
 import re
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from urllib.parse import parse_qs, unquote, urlsplit
 
 import huggingface_hub as hub
@@ -23,6 +24,8 @@ _PAGE = re.compile(
 )
 _SMALL_FILE = re.compile(r"[^/]*\.(json|jinja|txt|model|tiktoken)|additional_chat_templates/\w+\.jinja")
 _FIRST_HEADER_BYTES = 1 << 20
+_RETRY_SECONDS = (0.2, 1.0, 4.0)  # before each further attempt at a request
+_Answer = TypeVar("_Answer")
 
 
 class HubName(NamedTuple):
@@ -109,7 +112,9 @@ class HubFile(ModelFile):
 
     def read_range(self, offset: int, length: int) -> bytes:
         if not self.is_here():
-            if (content := self._download_range(offset, length)) is not None:
+            with _explained(self._repository):
+                content = _retried(lambda: self._download_range(offset, length))
+            if content is not None:
                 return content
             self.fetch()
         return super().read_range(offset, length)
@@ -120,10 +125,7 @@ class HubFile(ModelFile):
 
         headers = build_hf_headers() | {"range": f"bytes={offset}-{offset + length - 1}"}
         content = bytearray()
-        with (
-            _explained(self._repository),
-            hub.get_session().stream("GET", self._url, headers=headers, follow_redirects=True, timeout=60) as response,
-        ):
+        with hub.get_session().stream("GET", self._url, headers=headers, follow_redirects=True, timeout=60) as response:
             hub.hf_raise_for_status(response)
             if offset and response.status_code != 206:
                 return None
@@ -140,7 +142,7 @@ class HubFile(ModelFile):
     @cached_property
     def _about(self) -> "hub.HfFileMetadata":
         with _explained(self._repository):
-            return hub.get_hf_file_metadata(self._url)
+            return _retried(lambda: hub.get_hf_file_metadata(self._url))
 
 
 def _cache_folder(name: HubName) -> Path:
@@ -152,6 +154,27 @@ def _cached_commit(name: HubName) -> str:
     with suppress(OSError, ValueError):
         return (_cache_folder(name) / "refs" / revision).read_text().strip()
     return revision
+
+
+def _retried(request: Callable[[], _Answer]) -> _Answer:
+    for seconds in _RETRY_SECONDS:
+        try:
+            return request()
+        except Exception as error:
+            if not _may_pass(error):
+                raise
+        time.sleep(seconds)
+    return request()
+
+
+def _status_of(error: Exception) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def _may_pass(error: Exception) -> bool:
+    """A broken connection, or a server that is busy or failing."""
+    status = _status_of(error) or 500
+    return (status >= 500 or status in (408, 429)) and not isinstance(error, errors.OfflineModeIsEnabled)
 
 
 @contextmanager
@@ -166,8 +189,7 @@ def _explained(name: str) -> Iterator[None]:
     except errors.RevisionNotFoundError:
         raise SetupError(f"{name} has no such revision. Give --revision a branch, tag or commit of it.") from None
     except Exception as error:  # the library lets errors of the network, the disk and its own through
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        if _status_of(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
             raise SetupError(
                 f"{name} is not a folder here, nor a model that huggingface.co will give us. Check the name, which "
                 "looks like HuggingFaceTB/SmolLM2-360M-Instruct; for a private or gated model, accept any licence "
