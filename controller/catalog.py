@@ -34,6 +34,7 @@ class Listing(Struct, frozen=True, kw_only=True):
     context_length: int | None = None
     backend: str | None = None
     concurrency: int | None = None
+    experts_from_disk: bool | None = None
 
     @property
     def options(self) -> ModelOptions:

@@ -12,13 +12,14 @@ from typing import Any, Literal
 import typer
 
 from muster.common.addresses import base_url
+from muster.common.cache_pools import DEFAULT_PREFILL_TOKENS
 from muster.common.errors import SetupError
 from muster.common.link import tls
 from muster.common.logs import FORMAT_VARIABLE, LEVEL_VARIABLE
 from muster.common.sizes import parse_size
 from muster.gateway.routing.router import DispatchMethod
 from muster.gateway.settings import GatewaySettings
-from muster.workers.settings import BACKENDS, DEFAULT_GPU_SHARE, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, GPU_DEFAULTS
+from muster.workers.settings import BACKENDS, DEFAULT_GPU_SHARE, DEFAULT_LIMIT, GPU_DEFAULTS
 
 
 def flag(default: Any, help: str, **options: Any) -> Any:

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 from msgspec.structs import replace
 
+from muster.common.cache_pools import DEFAULT_PREFILL_TOKENS
 from muster.common.protocol.machines import Stage
 
 BACKENDS = ("auto", "cpu", "cuda", "mlx", "transformers", "openai", "llama.cpp", "vllm", "neuron")
 DEFAULT_LIMIT = 16
-DEFAULT_PREFILL_TOKENS = 512
 DEFAULT_GPU_SHARE = 0.9
 GPU_DEFAULTS = {"limit": 256, "max_prefill_tokens": 4096}
 
@@ -64,6 +64,11 @@ class EngineSettings(Struct, frozen=True, kw_only=True):
     max_memory: int | None = None  # bytes, for everything that the process loads and caches
     experts_from_disk: bool = False  # experts are read from the mapped file, and need not fit in memory
     prompt_cache_size: int | None = None  # bytes on disk, under the state folder; None keeps none
+
+    @property
+    def needs_cpu(self) -> bool:
+        """Whether a setting is given that only the cpu backend has."""
+        return bool(self.draft_model or self.prompt_cache_size)
 
 
 class ParallelSettings(Struct, frozen=True, kw_only=True):

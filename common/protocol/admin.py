@@ -73,6 +73,7 @@ class ModelEntry(Struct, kw_only=True, forbid_unknown_fields=True):
     context_length: _Context | None = None
     backend: Backend | None = None
     concurrency: _Concurrency | None = None
+    experts_from_disk: bool | None = None
 
 
 class NewModel(ModelEntry, kw_only=True):
@@ -95,6 +96,7 @@ class ModelEdit(Struct, kw_only=True, forbid_unknown_fields=True):
     context_length: _Context | UnsetType | None = UNSET
     backend: Backend | UnsetType | None = UNSET
     concurrency: _Concurrency | UnsetType | None = UNSET
+    experts_from_disk: bool | UnsetType | None = UNSET
     dry_run: bool = False
 
 

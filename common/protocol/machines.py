@@ -5,6 +5,7 @@ from typing import Literal, Self
 from msgspec import Struct, field
 from msgspec.structs import asdict, replace
 
+from muster.common.cache_pools import DEFAULT_PREFILL_TOKENS
 from muster.common.protocol.manifests import Source
 
 RunState = Literal["fetching", "loading", "ready", "updating", "draining", "failed"]
@@ -22,6 +23,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True, omit_defaults=True):
     context_length: int | None = None
     backend: str | None = None
     concurrency: int | None = None
+    experts_from_disk: bool | None = None
     memory: int | None = None  # bytes, for each replica
     split: int | None = None  # stages, for each replica
 
@@ -59,6 +61,9 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
     gpus: tuple[int, ...] = ()
     backends: frozenset[str] = frozenset()  # that a model may ask for here
     defaults: ModelOptions = ModelOptions()  # the machine's flags
+    max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
+    is_text_only: bool = False  # its flags keep a model that takes images on our own engine
+    is_gpu_host: bool = False  # the CPU of a machine with GPUs: it takes only stages, of what can run nowhere else
 
     def options_for(self, options: ModelOptions, source: Source, *, is_stage: bool) -> ModelOptions:
         """What a model really runs with here. The placer and the machine must agree on this."""

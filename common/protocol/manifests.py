@@ -1,20 +1,30 @@
 """A checkpoint's manifest, which names it by its files' content, and the memory that it needs on each backend."""
 
 import hashlib
+from bisect import bisect_right
 from collections.abc import Iterable
+from functools import partial
 from typing import Annotated, NamedTuple
 
 import msgspec
 from msgspec import Meta, Struct
 
+from muster.common.cache_pools import BLOCK_SIZE, DEFAULT_PREFILL_TOKENS, FEWEST_STATE_SLOTS, pool_blocks
 from muster.common.protocol.status import ModelInfo
 
 PIECE_BYTES = 1 << 20  # that travel in one request; nginx takes no larger body unless it is told to
 
 _WORKING_BYTES = 768 << 20  # a model's process, beside its weights and its cache
 _CPU_WORKING_BYTES = 640 << 20  # the cpu backend's, which loads no torch, and packs some rows at a time
+_VOCABULARY_ENTRY_BYTES = 1200  # in a tokenizer; Llama 3's and Gemma 4's take 1,100
+_USUAL_TOKENIZER_BYTES = 96 << 20  # which the working bytes include
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}  # a weight, with its share of a scale
 _BACKENDS = ("cpu", "cuda", "mlx", "transformers", "vllm", "llama.cpp")  # whose needs are known
+_BACKENDS_WITH = {  # those that take each of these options; a worker on any other refuses it
+    "quantization": ("cpu", "mlx"),
+    "kv_cache_dtype": ("cpu", "llama.cpp"),
+    "experts_from_disk": ("cpu", "llama.cpp"),
+}
 
 # At most one folder deep, and never hidden or above: a machine writes under these names.
 _FileName = Annotated[str, Meta(pattern=r"\A([^./\\\x00][^/\\\x00]*/)?[^./\\\x00][^/\\\x00]*\Z")]
@@ -42,7 +52,10 @@ class PartSizes(Struct, frozen=True, kw_only=True, omit_defaults=True):
     values: int = 0  # its parameters
     stored_bytes: int = 0
     cpu_bytes: dict[str, int] = {}  # as the cpu backend holds it, by the value of --quantization or --dtype
+    cpu_expert_bytes: dict[str, int] = {}  # the experts' part of that
     kv_values: int = 0  # cached for each token
+    index_values: int = 0  # those of them that are always float32
+    is_windowed: bool = False  # it attends only within a sliding window
     state_values: int = 0  # recurrent state for each sequence
     ranges: tuple[ByteRange, ...] = ()  # where its tensors are stored
 
@@ -53,6 +66,10 @@ class ModelSizes(Struct, frozen=True, kw_only=True):
     head: PartSizes
     layers: tuple[PartSizes, ...]
     obstacle: str | None = None  # why our decoder cannot run it
+    cuda_obstacle: str | None = None  # why it can on the cpu backend alone
+    vocab_size: int = 0
+    window: int | None = None  # the largest sliding window, in tokens
+    vision: PartSizes | None = None  # of a model that takes images: what it has beside its text model
     is_quantized: bool = False  # as it is stored
     cuts: tuple[int, ...] = ()  # the layers at which a stage may begin, from 0
     headers: tuple[ByteRange, ...] = ()  # of the weight files, which every stage reads
@@ -66,6 +83,9 @@ class LoadOptions(NamedTuple):
     dtype: str = "auto"
     quantization: str | None = None
     kv_cache_dtype: str = "auto"
+    experts_from_disk: bool = False
+    max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
+    is_text_only: bool = False  # other flags keep a model that takes images on our own engine
 
 
 class Footprint(NamedTuple):
@@ -78,13 +98,23 @@ class Footprint(NamedTuple):
     working_bytes: int  # the process, also at the peak of loading
     cuts: tuple[int, ...] = ()  # the layers at which a stage may begin; none if the backend cannot split it
     refusal: str | None = None  # why that backend cannot load it so
+    layer_window_bytes: tuple[int, ...] = ()  # for each token within `window`, in place of `layer_token_bytes`
+    window: int | None = None  # None if the backend frees nothing behind a sliding window
+    max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
+    tokenizer_bytes: int = 0  # of a large one, beyond `working_bytes`
 
     def memory(self, cache_tokens: int, layers: range | None = None, sequences: int = 1) -> int:
         """Layers that begin at 0 come with the head."""
         own = slice(None) if layers is None else slice(layers.start, layers.stop)
-        weights = sum(self.layer_bytes[own]) + (0 if own.start else self.head_bytes)
-        cache = cache_tokens * sum(self.layer_token_bytes[own]) + sequences * sum(self.layer_sequence_bytes[own])
-        return self.working_bytes + weights + cache
+        weights = sum(self.layer_bytes[own]) + (0 if own.start else self.head_bytes + self.tokenizer_bytes)
+        blocks, window_blocks = pool_blocks(cache_tokens, self.window, self.max_prefill_tokens)
+        paged = blocks * sum(self.layer_token_bytes[own]) + window_blocks * sum(self.layer_window_bytes[own])
+        states = max(sequences, FEWEST_STATE_SLOTS) * sum(self.layer_sequence_bytes[own])
+        return self.working_bytes + weights + BLOCK_SIZE * paged + states
+
+    def cache_tokens_within(self, memory: int) -> int:
+        """The largest cache with which the whole model takes no more than that."""
+        return bisect_right(range(1, memory), memory, key=self.memory)
 
 
 class Source(Struct, frozen=True, kw_only=True):
@@ -154,16 +184,10 @@ class Source(Struct, frozen=True, kw_only=True):
     def footprint(self, precision: LoadOptions) -> Footprint:
         if (sizes := self.sizes) is None or (backend := self._backend(sizes, precision)) not in _BACKENDS:
             return Footprint(0, (self.size,), (self.token_bytes,), (0,), _WORKING_BYTES)
-        narrowed = precision.quantization or precision.dtype
         is_ours = backend in ("cpu", "cuda") and sizes.obstacle is None
-
-        def weight_bytes(part: PartSizes) -> int:
-            if is_ours and backend == "cpu":
-                return part.cpu_bytes.get(narrowed, part.stored_bytes)
-            return (
-                int(part.values * _BITS[narrowed] / 8) if narrowed in _BITS and not self.is_gguf else part.stored_bytes
-            )
-
+        window = sizes.window if backend == "cpu" else None
+        beside = [sizes.head, *([sizes.vision] if sizes.vision and backend in ("transformers", "vllm") else [])]
+        weight_bytes = partial(self._weight_bytes, sizes, precision._replace(backend=backend))
         if backend == "cpu":
             usual = "float16" if sizes.is_quantized or precision.quantization else "float32"
             kv_bytes = 2 if precision.kv_cache_dtype.replace("auto", usual) == "float16" else 4
@@ -171,15 +195,43 @@ class Source(Struct, frozen=True, kw_only=True):
             kv_bytes = (
                 4 if precision.dtype == "float32" or (backend, precision.device) == ("transformers", "cpu") else 2
             )
+
+        def token_bytes(*, in_window: bool) -> tuple[int, ...]:
+            return tuple(
+                kv_bytes * layer.kv_values + (4 - kv_bytes) * layer.index_values
+                if in_window == bool(window and layer.is_windowed)
+                else 0
+                for layer in sizes.layers
+            )
+
         return Footprint(
-            head_bytes=weight_bytes(sizes.head),
+            head_bytes=sum(map(weight_bytes, beside)),
             layer_bytes=tuple(map(weight_bytes, sizes.layers)),
-            layer_token_bytes=tuple(kv_bytes * layer.kv_values for layer in sizes.layers),
+            layer_token_bytes=token_bytes(in_window=False),
             layer_sequence_bytes=tuple(4 * layer.state_values for layer in sizes.layers),
             working_bytes=_CPU_WORKING_BYTES if backend in ("cpu", "llama.cpp") else _WORKING_BYTES,
             cuts=sizes.cuts if is_ours else (),
-            refusal=self._refusal(sizes, backend),
+            refusal=self._refusal(sizes, precision._replace(backend=backend)),
+            layer_window_bytes=token_bytes(in_window=True),
+            window=window,
+            max_prefill_tokens=precision.max_prefill_tokens,
+            tokenizer_bytes=max(0, _VOCABULARY_ENTRY_BYTES * sizes.vocab_size - _USUAL_TOKENIZER_BYTES),
         )
+
+    def _weight_bytes(self, sizes: ModelSizes, precision: LoadOptions, part: PartSizes) -> int:
+        narrowed = precision.quantization or precision.dtype
+        if precision.backend == "cpu" and sizes.obstacle is None:
+            on_disk = part.cpu_expert_bytes.get(narrowed, 0) if precision.experts_from_disk else 0
+            return part.cpu_bytes.get(narrowed, part.stored_bytes) - on_disk
+        if self.is_gguf:
+            return part.stored_bytes
+        held = int(part.values * _BITS[narrowed] / 8) if narrowed in _BITS else part.stored_bytes
+        if precision.backend != "transformers":
+            return held
+        if sizes.is_quantized:  # it expands what it has no kernels for
+            return max(held, 2 * part.values)
+        # While it converts them, the stored weights are mapped beside their copy.
+        return held + part.stored_bytes if precision.device == "cpu" and held != part.stored_bytes else held
 
     def _backend(self, sizes: ModelSizes, precision: LoadOptions) -> str:
         """The one that a worker would choose."""
@@ -187,16 +239,27 @@ class Source(Struct, frozen=True, kw_only=True):
             return precision.backend
         if self.is_gguf:
             return "cpu" if precision.device == "cpu" and sizes.obstacle is None else "llama.cpp"
+        if sizes.vision and not (precision.is_text_only or precision.quantization or precision.experts_from_disk):
+            return "transformers"
         if precision.device == "apple":
             return "mlx"
-        return precision.device if sizes.obstacle is None else "transformers"
+        is_declined = sizes.obstacle or (precision.device == "cuda" and sizes.cuda_obstacle)
+        return "transformers" if is_declined else precision.device
 
-    def _refusal(self, sizes: ModelSizes, backend: str) -> str | None:
+    def _refusal(self, sizes: ModelSizes, precision: LoadOptions) -> str | None:
+        backend = precision.backend
         if not self.is_gguf and backend == "llama.cpp":
             return "The llama.cpp backend runs only GGUF files."
         if self.is_gguf and backend not in ("cpu", "llama.cpp"):
             return f"The {backend} backend does not run GGUF files. Use cpu or llama.cpp."
-        return sizes.obstacle if backend in ("cpu", "cuda") else None
+        if obstacle := {"cpu": sizes.obstacle, "cuda": sizes.obstacle or sizes.cuda_obstacle}.get(backend):
+            return obstacle
+        for name, backends in _BACKENDS_WITH.items():
+            if backend not in backends and getattr(precision, name) != getattr(LoadOptions(), name):
+                return (
+                    f"The {backend} backend has no --{name.replace('_', '-')}, which is for {' and '.join(backends)}."
+                )
+        return None
 
 
 def joined(spans: Iterable[ByteRange], gap: int = 0) -> tuple[ByteRange, ...]:

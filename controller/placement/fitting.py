@@ -54,9 +54,9 @@ def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
         return None
     name, count = sizing.listing.name, sizing.listing.split or 0
     able = [target for target in targets if not sizing.refusal(target, is_stage=count > 1)]
-    if not able:
-        return f"No machine can run {name}. {sizing.refusal(targets[0], is_stage=count > 1)}"
     stages = [target for target in targets if count != 1 and not sizing.refusal(target, is_stage=True)]
+    if not (able := able or stages):
+        return f"No machine can run {name}. {sizing.refusal(targets[0], is_stage=count > 1)}"
     if count > max(1, len(stages)):
         return f"{name} is to be split over {count} machines, and {len(stages)} can take a stage. {_ADD_A_MACHINE}"
     if count > len(sizing.footprint(able[0].device, is_stage=True).cuts) > 0:
@@ -74,15 +74,23 @@ def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
             f"{readable_size(sum(target.capacity for target in chosen))}."
         )
         if all(target.device.kind == "cuda" for target in stages):
-            figures += " The first stage needs a machine that offers its CPU."
-    return f"{figures} Add {'a' if stages else 'a larger'} machine, or use quantisation: {_smaller(sizing, largest)}."
+            figures += " The first stage needs a CPU, which a machine with GPUs offers only with --backend auto."
+    if count != 1 and (stages or len(targets) > 1):
+        refusals = (sizing.refusal(target, is_stage=True) for target in targets)
+        if refusal := next(filter(None, refusals), None):
+            figures += f" {'Not every' if stages else 'No'} device can take a stage. {refusal}"
+    return (
+        f"{figures} Add {'a' if stages else 'a larger'} machine, or use quantisation: {_smaller(sizing, largest)}."
+        f"{_as_text(sizing, largest)}"
+    )
 
 
 def why_not_now(sizing: Sizing, candidates: Sequence[Target], targets: Sequence[Target]) -> str:
     """`candidates` are those of `targets` that are open, and hold no replica of it."""
-    if not candidates:
+    is_split = needs_split(sizing, [target for target in targets if target.is_open])
+    if not (candidates := [target for target in candidates if is_split or not target.device.is_gpu_host]):
         return f"No {'other ' if targets else ''}machine is free to take it. {_ADD_A_MACHINE}"
-    if needs_split(sizing, [target for target in targets if target.is_open]):
+    if is_split:
         free = readable_size(sum(max(target.free(), 0) for target in candidates))
         return why_never(sizing, candidates) or (
             f"It needs over {readable_size(sizing.least_anywhere(candidates))} of memory, split over several "
@@ -104,3 +112,14 @@ def _smaller(sizing: Sizing, target: Target) -> str:
     sizes = {bits: Sizing(replace(listing, quantization=bits)).bare_memory(target.device) for bits in ("int8", "int4")}
     ways = [f"--quantization {bits} needs {readable_size(size)}" for bits, size in sizes.items() if size < least]
     return ", and ".join(ways) or "a GGUF file with fewer bits a weight, such as Q4_K_M, needs less"
+
+
+def _as_text(sizing: Sizing, target: Target) -> str:
+    """What a model that takes images would need without them, as a sentence to add."""
+    listing, device = sizing.listing, target.device
+    if not listing.source.sizes or not listing.source.sizes.vision or listing.backend or "cpu" not in device.backends:
+        return ""
+    text = Sizing(replace(listing, backend="cpu"))
+    if text.refusal(target) or (size := text.bare_memory(device)) >= sizing.bare_memory(device):
+        return ""
+    return f" For text alone, --backend cpu needs {readable_size(size)}."

@@ -4,17 +4,15 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
+from muster.common.cache_pools import LEAST_CACHE_TOKENS
 from muster.common.protocol.machines import DeviceInfo, ModelOptions
 from muster.common.protocol.manifests import Footprint, LoadOptions
 from muster.controller.catalog import Listing
 from muster.controller.placement.targets import Target
 
-_LEAST_CACHE_TOKENS = 2048
 _USUAL_CACHE_TOKENS = 32_768
 _USUAL_STREAMS = 16
-_MARGIN_BYTES = (
-    256 << 20
-)  # where there is room: the reservation is a cap, and a large tokenizer may exceed the estimate
+_MARGIN_BYTES = 256 << 20  # where there is room: the reservation is a cap, and a process may exceed the estimate
 
 ANY_CPU = DeviceInfo(kind="cpu", name="", memory=0, speed=1, backends=frozenset({"cpu"}))  # while none has joined
 
@@ -36,6 +34,9 @@ class Sizing:
                 dtype=options.dtype or "auto",
                 quantization=options.quantization,
                 kv_cache_dtype=options.kv_cache_dtype or "auto",
+                experts_from_disk=bool(options.experts_from_disk),
+                max_prefill_tokens=device.max_prefill_tokens,
+                is_text_only=device.is_text_only,
             )
             # A machine of an earlier release names no backends, and sizes its cache by the files alone.
             source = self.listing.source if device.backends else replace(self.listing.source, sizes=None)
@@ -50,6 +51,8 @@ class Sizing:
         )
         if not target.agent_version and (is_stage or not is_plain):
             return f"{target.machine} runs a release that is too old for it. Upgrade Muster there."
+        if target.device.is_gpu_host and not is_stage:
+            return f"{target.machine} offers its CPU only to the stages of a split model."
         if backend not in (None, "auto", *target.device.backends):
             return f"{target.machine} cannot run the {backend} backend. `muster doctor` there says why."
         footprint = self.footprint(target.device, is_stage=is_stage)
@@ -95,9 +98,7 @@ class Sizing:
         """The KV cache sizes to try, in tokens: the usual size, and then halves of it down to the least."""
         least, options = self._least_tokens(device), self._options.over(device.defaults)
         if self.listing.memory:
-            footprint = self.footprint(device, is_stage=True)
-            spare = self.listing.memory - footprint.memory(0)
-            return [max(least, spare // max(1, sum(footprint.layer_token_bytes)))]
+            return [max(least, self.footprint(device, is_stage=True).cache_tokens_within(self.listing.memory))]
         usual = (options.concurrency or _USUAL_STREAMS) * self._context(device, _USUAL_CACHE_TOKENS)
         if not (self.listing.concurrency and self.listing.context_length):
             usual = min(usual, _USUAL_CACHE_TOKENS)
@@ -105,7 +106,7 @@ class Sizing:
 
     def _least_tokens(self, device: DeviceInfo) -> int:
         """A context that the admin asked for must really fit."""
-        return self.listing.context_length or min(self._context(device, _LEAST_CACHE_TOKENS), _LEAST_CACHE_TOKENS)
+        return self.listing.context_length or min(self._context(device, LEAST_CACHE_TOKENS), LEAST_CACHE_TOKENS)
 
     def _context(self, device: DeviceInfo, otherwise: int) -> int:
         stated = (device.defaults.context_length, self.listing.source.context_length)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from muster.controller.placement.sizing import Sizing
@@ -10,6 +11,7 @@ from muster.controller.placement.targets import Replica, Target
 Room = Callable[[Target], int]  # the bytes that a model may have there
 
 _LIKE_SPEED, _SAME_MODEL_SPEED = 0.75, 0.6  # the share of another device's speed that counts as equal to it
+_MOST_REORDERED = 6  # devices, of which every order is tried
 
 
 class Share(NamedTuple):
@@ -36,11 +38,21 @@ class Splitter:
         self._spares = sorted(able, key=lambda target: (-room(target), -target.device.speed, target.machine))
 
     def split(self, count: int | None) -> list[Share] | None:
-        """A new group of `count` stages, or else of the fewest."""
+        """A new group of `count` stages, or else of the fewest. The CPUs beside GPUs are the last resort."""
         if not self._spares:
             return None
         layers = range(self._bounds(self._spares[0])[-1])
-        return self._over_fewest(self._spares, layers, [count] if count else range(2, len(self._spares) + 1))
+        hosts = [spare for spare in self._spares if spare.device.is_gpu_host]
+        usual = [spare for spare in self._spares if not spare.device.is_gpu_host]
+        if found := self._over_fewest(usual, layers, [count] if count else range(2, len(usual) + 1)):
+            return found
+        if not hosts:
+            return None
+        # One of them may hold every layer, but a GPU that can take some is faster.
+        alone = None if count else self._over_fewest(hosts, layers, [1])
+        if alone and all(spare.device.kind != "cuda" for spare in usual):
+            return alone
+        return self._over_fewest(self._spares, layers, [count] if count else range(2, len(self._spares) + 1)) or alone
 
     def repair(self, replica: Replica) -> list[Share] | None:
         """The stages to start or to widen, so that a group has every layer again: on spares, or else on survivors."""
@@ -65,7 +77,10 @@ class Splitter:
         """The stages to start or to narrow, so that a group that has lost some has `count` again."""
         held = {member.target: member.stage.layers for member in replica.members}
         order = [*held, *self._spares[: count - len(held)]]
-        found = self._partition(order, _all_layers(replica), {}) if len(order) == count else None
+        layers = _all_layers(replica)
+        if len(order) != count:
+            return None
+        found = self._partition(order, layers, {}) or self._in_any_order(order, layers)
         return _changed(found, held) if found else None
 
     def _over_fewest(self, spares: list[Target], layers: range, counts: Sequence[int]) -> list[Share] | None:
@@ -76,21 +91,52 @@ class Splitter:
         has_head = layers.start == 0
         for count in counts:
             largest = self._largest(spares, count, has_head=has_head)
-            if len(largest) < count or not largest or not self._holds(largest, layers):
+            if len(largest) < count or not largest:
                 continue
-            chosen: list[Target] = []
-            order = largest
-            for fast in sorted(spares, key=lambda target: -target.device.speed):
-                if len(chosen) < count:
-                    rest = [target for target in spares if target is not fast and target not in chosen]
-                    needs_head = has_head and not any(map(_can_be_head, [*chosen, fast]))
-                    trial = [*chosen, fast, *self._largest(rest, count - len(chosen) - 1, has_head=needs_head)]
-                    trial = self._largest(trial, count, has_head=has_head)
-                    if self._holds(trial, layers):
-                        chosen, order = [*chosen, fast], trial
-            if found := self._partition(order, layers, {}) or self._partition(largest, layers, {}):
+            if self._holds(largest, layers):
+                fastest = self._fastest(spares, layers, largest)
+                if found := self._partition(fastest, layers, {}) or self._partition(largest, layers, {}):
+                    return found
+            if found := self._in_any_order(largest, layers):
                 return found
         return None
+
+    def _fastest(self, spares: list[Target], layers: range, largest: list[Target]) -> list[Target]:
+        """As many devices as `largest`, which hold the layers."""
+        count, has_head, order = len(largest), layers.start == 0, largest
+        chosen: list[Target] = []
+        for fast in sorted(spares, key=lambda target: -target.device.speed):
+            if len(chosen) < count:
+                rest = [target for target in spares if target is not fast and target not in chosen]
+                needs_head = has_head and not any(map(_can_be_head, [*chosen, fast]))
+                trial = [*chosen, fast, *self._largest(rest, count - len(chosen) - 1, has_head=needs_head)]
+                trial = self._largest(trial, count, has_head=has_head)
+                if self._holds(trial, layers):
+                    chosen, order = [*chosen, fast], trial
+        return order
+
+    def _in_any_order(self, targets: list[Target], layers: range) -> list[Share] | None:
+        """Layers that must stay together may need the largest device, wherever in the model they lie."""
+        if not 1 < len(targets) <= _MOST_REORDERED:
+            return None
+        tokens = self._sizing.cache_sizes(targets[0].device)[-1]
+        footprints = (self._sizing.footprint(target.device, is_stage=True) for target in targets)
+        if sum(map(self._room, targets)) < min(footprint.memory(tokens, layers) for footprint in footprints):
+            return None
+        ends = cache(lambda target, start: self._ends(target, start, layers, tokens))
+
+        @cache
+        def order_from(start: int, left: tuple[Target, ...]) -> tuple[Target, ...] | None:
+            if not left:
+                return () if start == layers.stop else None
+            for target in left:
+                others = tuple(other for other in left if other is not target)
+                for end in reversed(ends(target, start)):
+                    if (rest := order_from(end, others)) is not None:
+                        return target, *rest
+            return None
+
+        return self._partition(list(order_from(layers.start, tuple(targets)) or ()), layers, {})
 
     def _largest(self, targets: list[Target], count: int, *, has_head: bool) -> list[Target]:
         """The `count` devices with the most room.

@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from muster.common.addresses import base_url
+from muster.common.cache_pools import DEFAULT_PREFILL_TOKENS
 from muster.common.errors import SetupError
 from muster.common.protocol.features import FEATURES
 from muster.flags import ClusterFlags, FastChatFlags, ModelFlags, comma_list, size_of
 from muster.launch.credentials import checked_secret, secret_store
-from muster.workers.settings import BACKENDS, DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, WorkerSettings
+from muster.workers.settings import BACKENDS, DEFAULT_LIMIT, WorkerSettings
 
 
 def gpus_of(flags: ModelFlags) -> tuple[int, ...]:

@@ -37,7 +37,6 @@ _WORKERS = {
     "neuron": "muster.workers.backends.upstream.supervised.vllm:NeuronWorker",
 }
 _FOR_VLLM = ("awq", "gptq", "fp8", "compressed-tensors")
-_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 CUDA_SELF_CHECK = "muster.workers.backends.cuda.self_check:self_check"
 
 
@@ -168,8 +167,7 @@ def _cuda_failure(config: dict[str, Any]) -> str | None:
 
 def _needs_cpu(settings: WorkerSettings) -> bool:
     """Whether an option is set that only the cpu backend has."""
-    engine = settings.engine
-    return bool(settings.parallel.stage or engine.draft_model or engine.prompt_cache_size)
+    return bool(settings.parallel.stage or settings.engine.needs_cpu)
 
 
 def _keeps_images(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
@@ -178,7 +176,7 @@ def _keeps_images(checkpoint: Checkpoint, settings: WorkerSettings) -> bool:
         return True
     if _needs_cpu(settings) or settings.model.quantization or settings.engine.experts_from_disk:
         return False
-    if not is_apple_silicon() and not any(name in checkpoint for name in _PROCESSOR_FILES):
+    if not is_apple_silicon() and not checkpoint.takes_images:
         return False
     try:  # in a child, so that a worker that goes on without transformers has not loaded it
         run_check(f"{__name__}:load_processor", str(checkpoint.folder), settings.model.trust_remote_code)

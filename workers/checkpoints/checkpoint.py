@@ -18,6 +18,7 @@ from muster.workers.checkpoints.weight_source import WeightSource
 
 _WEIGHTS = "model.safetensors"
 _WEIGHTS_INDEX = "model.safetensors.index.json"
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Checkpoint:
@@ -43,6 +44,11 @@ class Checkpoint:
     @property
     def generation_config(self) -> dict[str, Any]:
         return self.options("generation_config.json")
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether it has a vision model, and the processor that makes its input."""
+        return any(name in self for name in _PROCESSOR_FILES) and "vision_config" in self.config
 
     def __contains__(self, file: str) -> bool:
         return file in self.files

@@ -43,13 +43,17 @@ class Devices:
         groups = [tuple(gpus)[at : at + ranks] for at in range(0, len(gpus) - ranks + 1, ranks)]
         found = [self._of_gpus(group, [gpus[number] for number in group]) for group in groups] or [self._of_cpu()]
         host_share = hardware.available_memory() // len(found)
+        if gpus and ranks == 1 and settings.backend == "auto":
+            found.append(replace(self._of_cpu(), is_gpu_host=True))
         self.offered = tuple(
             replace(
                 device,
                 memory=min(device.memory, self._max_memory or device.memory),
                 host_memory=min(host_share, self._max_memory or host_share) if device.gpus else 0,
                 backends=_backends(device),
-                defaults=_options_in(settings),
+                defaults=_options_in(settings.updated(backend="cpu") if device.is_gpu_host else settings),
+                max_prefill_tokens=settings.engine.max_prefill_tokens,
+                is_text_only=settings.engine.needs_cpu,
             )
             for device in found
         )
@@ -71,6 +75,7 @@ class Devices:
             dtype=options.dtype or "auto",
             kv_cache_dtype=options.kv_cache_dtype or "auto",
             context_length=context and min(context, source.context_length or context),
+            experts_from_disk=bool(options.experts_from_disk),
             max_memory=order.memory + device.overhead,
             memory_share=1.0,  # the placer has already left other models theirs
         )
@@ -186,6 +191,8 @@ def _llama_cpp_cache_tokens(order: Load, device: DeviceInfo, settings: WorkerSet
 
 
 def _backends(device: DeviceInfo) -> frozenset[str]:
+    if device.is_gpu_host:  # every other backend would take the GPU
+        return frozenset({"cpu"})
     is_gpu = device.kind == "cuda"
     able = {
         "cpu": not is_gpu,  # a GPU's memory is not the one that it would take
@@ -207,6 +214,7 @@ def _options_in(settings: WorkerSettings) -> ModelOptions:
         context_length=model.context_length,
         backend=settings.backend,
         concurrency=None if "limit" in engine.left_to_backend else engine.limit,
+        experts_from_disk=engine.experts_from_disk or None,
     )
 
 

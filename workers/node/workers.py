@@ -149,7 +149,8 @@ class LocalWorkers:
         if not re.fullmatch(r"[A-Za-z0-9._-]{1,40}", model):
             stem = re.sub(r"[^A-Za-z0-9._]+", "-", model.rstrip("/").rpartition("/")[2])[:35]
             model = f"{stem}-{hashlib.sha256(model.encode()).hexdigest()[:4]}"
-        return f"{self._name}.{model}" + (f".{order.device}" if len(self._devices.offered) > 1 else "")
+        is_alone = order.device == 0 and sum(not device.is_gpu_host for device in self._devices.offered) <= 1
+        return f"{self._name}.{model}" + ("" if is_alone else f".{order.device}")
 
 
 def _given_by_flags(settings: WorkerSettings) -> set[str]:

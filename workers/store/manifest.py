@@ -51,7 +51,7 @@ def describe(path: str, revision: str | None, ask_hub: AskHub = "first") -> Sour
         token_bytes=4 * kv_values_of(config),
         text_parts=_text_parts(checkpoint),
         is_folder=local_path(path) is not None,
-        sizes=sizes_of(config, weights, numbers),
+        sizes=sizes_of(config, weights, numbers, takes_images=checkpoint.takes_images),
         info=checkpoint.info(),
     )
 

@@ -57,6 +57,9 @@ class SettingFlags:
     concurrency: int | None = flag(
         None, "How many sequences a replica generates at once.", min=1, envvar="MUSTER_MODEL_CONCURRENCY"
     )
+    experts_from_disk: bool = flag(
+        False, "Read experts from disk as they are needed.", envvar="MUSTER_MODEL_EXPERTS_FROM_DISK"
+    )
     dry_run: bool = flag(False, "Only say whether and where it would fit.")
 
     def given(self) -> Json:
@@ -64,6 +67,7 @@ class SettingFlags:
         return {name: getattr(self, name) for name in _SETTINGS} | {
             "aliases": None if self.aliases is None else comma_list(self.aliases),
             "on_demand": self.on_demand or None,
+            "experts_from_disk": self.experts_from_disk or None,
             "idle_timeout": None if self.idle_timeout is None else seconds_of("--idle-timeout", self.idle_timeout),
             "memory": size_of("--memory", self.memory),
         }

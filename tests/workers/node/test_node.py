@@ -33,7 +33,7 @@ def two_gpus(tmp_path, monkeypatch):
 
 
 def measured(max_memory=None, **settings):
-    (devices := Devices(worker_settings(**settings), max_memory)).offer()
+    (devices := Devices(worker_settings(**{"backend": "cuda"} | settings), max_memory)).offer()
     return devices
 
 
@@ -42,6 +42,17 @@ def test_each_gpu_is_a_device_and_a_model_takes_only_its_share(two_gpus):
     assert (small.name, small.memory, large.memory) == ("NVIDIA L4", 10 * GIB, 72 * GIB) and small.speed < large.speed
     settings = devices.settings_for(Load("m", Source(path="p", files=()), "0", device=1, memory=18 * GIB), "w")
     assert (settings.gpus, settings.gpu_memory_utilization) == ((1,), 0.25)
+
+
+def test_the_cpu_beside_a_gpu_is_offered_to_stages_and_renames_no_worker(two_gpus):
+    agent = Agent(worker_settings(name="w", backend="auto", gpus=(1,)), 8 * GIB)
+    agent.devices.offer()
+    assert [(each.kind, each.is_gpu_host) for each in agent.devices.offered] == [("cuda", False), ("cpu", True)]
+    on_gpu, on_cpu = (
+        agent.workers.place(Load("m", weights("layered"), "0", device, GIB, stage=stage)).spec.settings
+        for device, stage in enumerate([Stage("g", 4, 11, 12), Stage("g", 0, 3, 12)])
+    )
+    assert (on_gpu.name, on_gpu.backend, on_cpu.name, on_cpu.backend) == ("w.m", "cuda", "w.m.1", "cpu")
 
 
 def test_a_placed_llama_server_gets_the_cache_that_was_reserved():

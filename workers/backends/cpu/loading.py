@@ -60,7 +60,7 @@ def _plan_memory(
         remedies.append(f"add --experts-from-disk to read its {readable_size(experts)} of experts as they are needed")
     remedy = f"{', '.join(remedies)}, or run this worker on a larger machine."
     spare = spare_bytes(name, free, weights, costs.least_bytes, remedy=remedy)
-    return plan_cache(costs, spare, settings.engine, context_length)
+    return plan_cache(costs, spare, settings.engine, context_length, is_promised=bool(settings.model.context_length))
 
 
 def _precision_for(spec: ModelSpec, settings: WorkerSettings) -> Precision:

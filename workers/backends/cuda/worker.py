@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING
 
+from muster.workers.backends.cuda.kinds import check_kinds
 from muster.workers.backends.decoder_worker import DecoderWorker, Loading
 from muster.workers.checkpoints.checkpoint import Checkpoint
-from muster.workers.models.kinds import refuse_lacking
 from muster.workers.models.spec import ModelSpec
 from muster.workers.settings import GPU_DEFAULTS, WorkerSettings
 
@@ -23,7 +23,7 @@ class CudaWorker(DecoderWorker):
 
     @staticmethod
     def check_spec(spec: ModelSpec) -> None:
-        refuse_lacking(spec, (), "The cuda backend", "Use --backend vllm, llama.cpp or transformers")
+        check_kinds(spec)
 
     @staticmethod
     def claim_device(settings: WorkerSettings, rank: int) -> str:

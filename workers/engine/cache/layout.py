@@ -1,20 +1,23 @@
 """The sizes of the paged cache's three pools: full-attention blocks, sliding-window blocks and recurrent states."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol, Self
 
+from muster.common.cache_pools import (
+    BLOCK_SIZE,
+    DEFAULT_PREFILL_TOKENS,
+    FEWEST_STATE_SLOTS,
+    LEAST_CACHE_TOKENS,
+    pool_blocks,
+)
 from muster.common.errors import SetupError
 from muster.common.sizes import readable_size
-from muster.workers.settings import DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, EngineSettings
-
-BLOCK_SIZE = 16  # tokens
+from muster.workers.settings import DEFAULT_LIMIT, EngineSettings
 
 _FEWEST_TOKENS = 256
-_FEWEST_STATE_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 _MOST_SNAPSHOTS = 32  # state slots beyond one for each running sequence
 _STATE_SHARE = 0.5  # of the cache's memory, at most
-_WINDOW_SHARE = 0.25  # of the tokens, for which the sliding-window pool has room
-_FEWEST_WINDOWS = 4  # a running sequence's, and those of its snapshots
 
 
 class CacheLayout(NamedTuple):
@@ -34,10 +37,7 @@ class CacheLayout(NamedTuple):
         max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS,
     ) -> Self:
         """A layout in which one sequence of `tokens` fits."""
-        blocks, window_blocks = -(-tokens // BLOCK_SIZE), 0
-        if window:
-            window_tokens = max(_FEWEST_WINDOWS * (window + BLOCK_SIZE) + max_prefill_tokens, _WINDOW_SHARE * tokens)
-            window_blocks = 1 + min(blocks, int(window_tokens) // BLOCK_SIZE)
+        blocks, window_blocks = pool_blocks(tokens, window, max_prefill_tokens)
         return cls(blocks, BLOCK_SIZE, window, window_blocks, DEFAULT_LIMIT + _MOST_SNAPSHOTS if is_recurrent else 0)
 
 
@@ -54,7 +54,7 @@ class CacheCosts(NamedTuple):
     def least_bytes(self) -> int:
         """What the smallest useful cache takes."""
         smallest = CacheLayout.of_tokens(_FEWEST_TOKENS, window=self.window)
-        return self.bytes_of(smallest._replace(state_slots=_FEWEST_STATE_SLOTS))
+        return self.bytes_of(smallest._replace(state_slots=FEWEST_STATE_SLOTS))
 
     def bytes_of(self, layout: CacheLayout) -> int:
         paged = layout.blocks * self.token_bytes + layout.window_blocks * self.window_token_bytes
@@ -78,17 +78,30 @@ class CacheArrays(NamedTuple):
     state: list[HostArray]
 
 
-def plan_cache(costs: CacheCosts, spare_bytes: int, settings: EngineSettings, context_length: int) -> CacheLayout:
-    """The cache for a runner with `spare_bytes` free beside its weights, which is at least `costs.least_bytes`."""
+def plan_cache(
+    costs: CacheCosts, spare_bytes: int, settings: EngineSettings, context_length: int, *, is_promised: bool = False
+) -> CacheLayout:
+    """The cache for a runner with `spare_bytes` free beside its weights, which is at least `costs.least_bytes`.
+
+    The context `is_promised` if the operator asked for it. Further state slots then get only what it leaves.
+    """
     budget = max(int(spare_bytes * settings.memory_share), costs.least_bytes)
+
+    def paged_layout(tokens: int) -> CacheLayout:
+        return CacheLayout.of_tokens(tokens, window=costs.window, max_prefill_tokens=settings.max_prefill_tokens)
+
     state_slots = settings.limit + _MOST_SNAPSHOTS if costs.state_bytes or costs.is_recurrent else 0
     if costs.state_bytes:
-        affordable = int((budget - costs.least_bytes) * _STATE_SHARE) // costs.state_bytes
-        state_slots = min(state_slots, _FEWEST_STATE_SLOTS + affordable)
+        affordable = FEWEST_STATE_SLOTS + int((budget - costs.least_bytes) * _STATE_SHARE) // costs.state_bytes
+        for tokens, sequences in _promises(settings, context_length, is_promised=is_promised):
+            left = (budget - costs.bytes_of(paged_layout(tokens))) // costs.state_bytes
+            if left >= max(sequences, FEWEST_STATE_SLOTS):
+                affordable = max(sequences, min(affordable, left))
+                break
+        state_slots = min(state_slots, affordable)
 
     def layout_of(tokens: int) -> CacheLayout:
-        layout = CacheLayout.of_tokens(tokens, window=costs.window, max_prefill_tokens=settings.max_prefill_tokens)
-        return layout._replace(state_slots=state_slots)
+        return paged_layout(tokens)._replace(state_slots=state_slots)
 
     def most_tokens(wanted: int, size: int) -> int:
         blocks = range(1, -(-wanted // BLOCK_SIZE) + 1)
@@ -102,3 +115,12 @@ def plan_cache(costs: CacheCosts, spare_bytes: int, settings: EngineSettings, co
             f"is free beside the weights. Use {most_tokens(asked, spare_bytes)} or fewer."
         )
     return layout_of(asked)
+
+
+def _promises(settings: EngineSettings, context_length: int, *, is_promised: bool) -> Iterator[tuple[int, int]]:
+    """The tokens and sequences that the placer may have reserved for, the most first."""
+    if is_promised:
+        if "limit" not in settings.left_to_backend:
+            yield settings.limit * context_length, settings.limit
+        yield context_length, 1
+    yield min(context_length, LEAST_CACHE_TOKENS), 1

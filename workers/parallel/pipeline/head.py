@@ -11,11 +11,12 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from muster.common.cache_pools import BLOCK_SIZE
 from muster.common.link.connection import Link
 from muster.common.protocol.machines import Stage
 from muster.common.protocol.messages import LinkMessage
 from muster.common.protocol.pipeline import Activations, Dissolve, Epoch, Form, Member, Members
-from muster.workers.engine.cache.layout import BLOCK_SIZE, CacheLayout
+from muster.workers.engine.cache.layout import CacheLayout
 from muster.workers.engine.runner import CacheLostError
 from muster.workers.parallel.pipeline.frames import Bounds
 from muster.workers.parallel.pipeline.links import RelayLinks
