@@ -17,16 +17,17 @@ import numpy as np
 from numba import carray
 from numba.extending import intrinsic, types
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
 from muster.workers.backends.cpu.kernels.matmul.driver import ADDRESS, SIZE
 from muster.workers.backends.cpu.kernels.matmul.matmul import SILU_GATE, WRITE, PackedLinear, matmul, spare_floats
 from muster.workers.backends.cpu.kernels.simd import LANES, load, maximum, prefetch, splat, store
-from muster.workers.backends.cpu.kernels.thread_pool import ThreadPool, next_item, parallel
+from muster.workers.backends.cpu.kernels.thread_pool import ThreadPool, parallel
 from muster.workers.backends.cpu.packing.weights import Packer
 from muster.workers.backends.cpu.precision import Precision
 from muster.workers.checkpoints.weight_source import WeightSource
 
-STRETCH = 1 << 16  # floats that a thread reads at a time
+STRETCH = 1 << 14  # floats that a thread reads at a time
 
 
 @intrinsic
@@ -37,8 +38,8 @@ def as_pointer(_, address):
 
 @parallel
 def read_stretches(pool, data, streams, distance, sink):
-    first = next_item(pool) * STRETCH
-    while first < len(data):
+    for item in items(pool, -(-len(data) // STRETCH)):
+        first = item * STRETCH
         gap, seen = min(STRETCH, len(data) - first) // (streams * LANES) * LANES, splat(0)
         for place in range(first, first + gap, LANES):
             for stream in range(streams):
@@ -46,7 +47,6 @@ def read_stretches(pool, data, streams, distance, sink):
                     prefetch(data, place + stream * gap + distance)
                 seen = maximum(seen, load(data, place + stream * gap))
         store(sink, 0, seen)
-        first = next_item(pool) * STRETCH
 
 
 @kernel

@@ -30,10 +30,10 @@ class AttentionRecorder:
         if spec.key and spec.value:
             self._store(outputs[spec.key], outputs[spec.value])
 
-        group, fewest_bands = spec.heads // spec.kv_heads, -(-threads // spec.kv_heads)
+        kv_heads, group = spec.kv_heads, spec.heads // spec.kv_heads
         bands = recorder.step_input(
-            ("bands", group, fewest_bands),
-            lambda batch: query_bands(batch.query_lens, batch.block_table_starts, group, fewest_bands),
+            ("bands", kv_heads, group),
+            lambda batch: query_bands(batch.query_lens, batch.block_table_starts, kv_heads, group, threads),
         )
         scaling = spec.query_scaling or QueryScaling(beta=0, period=1)
         mixed = recorder.workspace.buffer(q.size)

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from muster.workers.backends.cpu.kernels.float16 import narrowed_for
+from muster.workers.backends.cpu.kernels.float16 import store_narrowed
 from muster.workers.backends.cpu.kernels.isa import ATTENTION_ROWS
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
-from muster.workers.backends.cpu.kernels.layers.items import items
-from muster.workers.backends.cpu.kernels.layers.vectors import element, load_up_to, store_up_to
+from muster.workers.backends.cpu.kernels.layers.vectors import load_up_to, store_up_to
 from muster.workers.backends.cpu.kernels.matmul.float_tiles import score_tile, value_tile
 from muster.workers.backends.cpu.kernels.matmul.tiling import PANEL
 from muster.workers.backends.cpu.kernels.simd import (
@@ -31,7 +31,7 @@ from muster.workers.backends.cpu.kernels.simd import (
     splat,
     store,
 )
-from muster.workers.backends.cpu.kernels.thread_pool import PoolState, next_item
+from muster.workers.backends.cpu.kernels.thread_pool import PoolState, join_job, next_item
 
 Pages = NDArray[Any]  # float32, or float16 as uint16
 
@@ -53,49 +53,48 @@ def page_shapes(kv_heads: int, head_dim: int) -> tuple[tuple[int, ...], tuple[in
 def store_kv(pool: PoolState, keys: Pages, values: Pages, k: Floats, v: Floats, slot_mapping: Ints) -> None:
     """Writes a step's keys and values to the cache. An item is a head of 16 tokens, whose keys share cache lines."""
     _, kv_heads, head_dim, _ = keys.shape
+    key_page, value_page = head_dim * BLOCK_SIZE, values.shape[2] * BLOCK_SIZE * PANEL
     for index in items(pool, -(-len(k) // BLOCK_SIZE) * kv_heads):
         first, head = index // kv_heads * BLOCK_SIZE, index % kv_heads
         for token in range(first, min(first + BLOCK_SIZE, len(k))):
             block, place = divmod(slot_mapping[token], BLOCK_SIZE)
-            key, source = keys[block, head, :, place], token * k.shape[1] + head * head_dim
-            for dim in range(head_dim):
-                key[dim] = narrowed_for(keys, element(k, source + dim))
-            for panel in range(values.shape[2]):
-                value = values[block, head, panel, place * PANEL :]
-                source = token * v.shape[1] + head * head_dim + panel * PANEL
-                for dim in range(min(PANEL, head_dim - panel * PANEL)):
-                    value[dim] = narrowed_for(values, element(v, source + dim))
+            page = block * kv_heads + head
+            for dim in range(0, head_dim, LANES):
+                column, rest = head * head_dim + dim, head_dim - dim
+                key, value = (
+                    load_up_to(k, token * k.shape[1] + column, rest),
+                    load_up_to(v, token * v.shape[1] + column, rest),
+                )
+                store_narrowed(keys, page * key_page + dim * BLOCK_SIZE + place, BLOCK_SIZE, rest, key)
+                in_page = (dim // PANEL * BLOCK_SIZE + place) * PANEL + dim % PANEL
+                store_narrowed(values, page * value_page + in_page, 1, LANES, value)
 
 
 @kernel
-def query_bands(query_lens: Ints, block_table_starts: Ints, group: int, fewest: int) -> Ints:
-    """[bands, 3]: a band's first row, its rows, and where its blocks start in the block tables.
+def query_bands(query_lens: Ints, block_table_starts: Ints, kv_heads: int, group: int, threads: int) -> Ints:
+    """[bands, 4]: a band's key/value head, its first row, its rows, and where its blocks start in the block tables.
 
-    Token t has `group` rows from t * group. Bands are made smaller where there would not be `fewest` of them.
+    Token t has `group` rows from t * group. Bands are made smaller where there would not be one for each thread.
+    A chunk's heads are listed in turn, since they lie side by side in the cache, and a head's longest band first.
     """
-    total = 0
-    for length in query_lens:
-        total += length * group
+    total, fewest = query_lens.sum() * group, -(-threads // kv_heads)
     most_rows = max(1, min(_BAND_ROWS, -(-total // fewest)))
-    bands, count, start = np.empty((total // most_rows + len(query_lens), 3), np.int64), 0, 0
+    bands, count, start = np.empty((kv_heads * (total // most_rows + len(query_lens)), 4), np.int64), 0, 0
     for chunk in range(len(query_lens)):
         stop = start + query_lens[chunk] * group
-        for row in range(start, stop, most_rows):
-            bands[count, 0], bands[count, 1], bands[count, 2] = (
-                row,
-                min(most_rows, stop - row),
-                block_table_starts[chunk],
-            )
-            count += 1
+        for kv_head in range(kv_heads):
+            for row in range(stop - 1 - (stop - 1 - start) % most_rows, start - 1, -most_rows):
+                band = bands[count]
+                band[0], band[1], band[2], band[3] = kv_head, row, min(most_rows, stop - row), block_table_starts[chunk]
+                count += 1
         start = stop
     return bands[:count]
 
 
 @kernel
 def _band(index: int, bands: Ints, positions: Ints, group: int, window: int) -> tuple[int, int, int, int, int, int]:
-    """An item's key/value head, its band's three numbers, and the oldest and newest positions that the band sees."""
-    kv_head, band = divmod(index, len(bands))
-    first_row, rows, table = bands[~band, 0], bands[~band, 1], bands[~band, 2]  # the longest first
+    """A band's four numbers, and the oldest and newest positions that it sees."""
+    kv_head, first_row, rows, table = bands[index, 0], bands[index, 1], bands[index, 2], bands[index, 3]
     oldest = max(0, positions[first_row // group] + 1 - window)
     return kv_head, first_row, rows, table, oldest, positions[(first_row + rows - 1) // group]
 
@@ -171,8 +170,9 @@ def attend(
     pages, coming_pages = np.empty(_SPAN_BLOCKS + 1, np.int64), np.empty(_SPAN_BLOCKS + 1, np.int64)
     value_at, coming_key_at = np.empty(_SPAN, np.int64), np.empty(_SPAN, np.int64)
     key_page, value_page = head_dim * BLOCK_SIZE, panels * PANEL * BLOCK_SIZE
-    index = next_item(pool)
-    while index < kv_heads * len(bands):
+    thread = join_job(pool)
+    index = next_item(pool, thread, len(bands))
+    while index < len(bands):
         kv_head, first_row, band_rows, table, oldest, newest = _band(index, bands, positions, group, window)
         for row in range(band_rows):
             token, member = divmod(first_row + row, group)
@@ -196,8 +196,8 @@ def attend(
             # Memory is never idle: this span's values are fetched during its scores, and the next keys during its sums.
             _find_pages(coming_pages, block_tables, table, span + _SPAN, newest, kv_heads, kv_head)
             if span + _SPAN > newest:
-                index = next_item(pool)
-                if index < kv_heads * len(bands):
+                index = next_item(pool, thread, len(bands))
+                if index < len(bands):
                     next_head, _, _, next_table, first_seen, last_seen = _band(index, bands, positions, group, window)
                     _find_pages(coming_pages, block_tables, next_table, first_seen, last_seen, kv_heads, next_head)
             _find_rows(coming_key_at, coming_pages, key_page)

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
-from muster.workers.backends.cpu.kernels.layers.items import items
 from muster.workers.backends.cpu.kernels.layers.vectors import dot, load_up_to, sigmoid, store_up_to
 from muster.workers.backends.cpu.kernels.simd import LANES, Floats, Ints, fma, splat
 from muster.workers.backends.cpu.kernels.thread_pool import PoolState

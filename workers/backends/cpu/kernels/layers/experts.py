@@ -5,9 +5,9 @@ A token makes `top_k` choices, in the order of the experts. Choice c belongs to 
 
 import numpy as np
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
 from muster.workers.backends.cpu.kernels.layers.elementwise import ROWS_AN_ITEM
-from muster.workers.backends.cpu.kernels.layers.items import items
 from muster.workers.backends.cpu.kernels.layers.vectors import load_up_to, sigmoid, store_up_to
 from muster.workers.backends.cpu.kernels.simd import LANES, Floats, Ints, exp, fma, lane_sum, splat
 from muster.workers.backends.cpu.kernels.thread_pool import PoolState

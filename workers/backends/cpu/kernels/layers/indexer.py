@@ -8,9 +8,9 @@ a group holds the group's finished key, after which its raw key is never needed.
 import numpy as np
 from numpy.typing import NDArray
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
 from muster.workers.backends.cpu.kernels.layers.attention import BLOCK_SIZE
-from muster.workers.backends.cpu.kernels.layers.items import items
 from muster.workers.backends.cpu.kernels.layers.vectors import dot
 from muster.workers.backends.cpu.kernels.simd import Floats, Ints
 from muster.workers.backends.cpu.kernels.thread_pool import PoolState

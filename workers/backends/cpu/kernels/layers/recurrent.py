@@ -9,8 +9,8 @@ import math
 
 import numpy as np
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
-from muster.workers.backends.cpu.kernels.layers.items import items
 from muster.workers.backends.cpu.kernels.layers.vectors import dot, element, load_up_to, sigmoid, store_up_to
 from muster.workers.backends.cpu.kernels.simd import LANES, Floats, Ints, fma, load, prefetch, splat, store
 from muster.workers.backends.cpu.kernels.thread_pool import PoolState

@@ -5,8 +5,8 @@ A row of streams is [streams * size].
 
 import math
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import kernel
-from muster.workers.backends.cpu.kernels.layers.items import items
 from muster.workers.backends.cpu.kernels.layers.vectors import dot, load_up_to, sigmoid, store_up_to
 from muster.workers.backends.cpu.kernels.simd import LANES, Floats, fma, splat
 from muster.workers.backends.cpu.kernels.thread_pool import PoolState

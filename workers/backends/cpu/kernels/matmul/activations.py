@@ -6,6 +6,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
+from muster.workers.backends.cpu.kernels.items import items
 from muster.workers.backends.cpu.kernels.jit import intrinsic
 from muster.workers.backends.cpu.kernels.matmul.layout import (
     CORRECTED_OFFSET,
@@ -34,7 +35,7 @@ from muster.workers.backends.cpu.kernels.simd import (
     store,
     vector,
 )
-from muster.workers.backends.cpu.kernels.thread_pool import PoolState, next_item, parallel
+from muster.workers.backends.cpu.kernels.thread_pool import PoolState, parallel
 
 GROUP = 2 * LANES
 _GROUPS_AN_ITEM = 32
@@ -48,8 +49,7 @@ def prepare_activations(
     groups = (inputs + GROUP - 1) // GROUP
     parts = (groups + _GROUPS_AN_ITEM - 1) // _GROUPS_AN_ITEM
     padded = np.zeros(GROUP, np.float32)
-    item = next_item(pool)
-    while item < (len(tiles) - 1) * parts:
+    for item in items(pool, (len(tiles) - 1) * parts):
         first_row, rows = tiles[item // parts], tiles[item // parts + 1] - tiles[item // parts]
         first_group = item % parts * _GROUPS_AN_ITEM
         for row in range(first_row, first_row + rows):
@@ -68,7 +68,6 @@ def prepare_activations(
                     store(floats, row * stride + column + LANES, high)
                 if len(records):
                     _quantize(records, (first_row * groups + group * rows + row - first_row) * RECORD_WORDS, low, high)
-        item = next_item(pool)
 
 
 @intrinsic

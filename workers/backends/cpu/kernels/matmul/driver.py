@@ -37,7 +37,14 @@ from muster.workers.backends.cpu.kernels.simd import (
     store,
 )
 from muster.workers.backends.cpu.kernels.tasks import emit_task
-from muster.workers.backends.cpu.kernels.thread_pool import PoolState, alone_unless, next_item, parallel, thread_count
+from muster.workers.backends.cpu.kernels.thread_pool import (
+    PoolState,
+    alone_unless,
+    join_job,
+    next_item,
+    parallel,
+    thread_count,
+)
 
 # The fields of a panel. A gated matrix has each of its gate's panels just before the same panel of its `up`.
 ADDRESS, SIZE, TILE, COLUMN, WIDTH, IS_QUANTIZED, MATRIX_KINDS, FIELDS = range(8)
@@ -45,7 +52,7 @@ HAS_FLOATS, HAS_QUANTIZED = 1, 2  # the bits of MATRIX_KINDS, which is the same 
 
 _BAND_BYTES = 384 << 10  # of activations, which stay in the level 2 cache while the weights stream past
 _FEWEST_BAND_TILES = 3  # with fewer, the weights could not stream fast enough
-_ITEM_BYTES = 32 << 10  # of weights at least, since taking an item costs a cache miss
+_ITEM_BYTES = 32 << 10  # of weights at least, since taking an item costs an atomic addition
 _SHARED_ACTIVATIONS = 1 << 14  # fewer are prepared sooner by one thread than by several
 _PREFETCH_LEAD = 8 << 10  # in bytes
 _TILE_SUMS = max(PANEL_ROWS, QUANTIZED_ROWS) * PANEL
@@ -138,9 +145,10 @@ def _multiply(
     sums = np.empty(2 * _TILE_SUMS + LANES, np.float32)
     sums = sums[_to_next_line(sums) :]
     # A thread takes its next item early, to prefetch it, unless that would leave other threads with none.
-    item, looks_ahead = next_item(pool), items >= 3 * thread_count(pool)
+    thread, looks_ahead = join_job(pool), items >= 3 * thread_count(pool)
+    item = next_item(pool, thread, items)
     while item < items:
-        following, band = next_item(pool) if looks_ahead else item + 1, item // per_band
+        following, band = next_item(pool, thread, items) if looks_ahead else item + 1, item // per_band
         first = experts[band] * per_expert + item % per_band * per_item
         stop = min(first + per_item, (experts[band] + 1) * per_expert)
         for panel in range(first, stop, together):
@@ -149,9 +157,7 @@ def _multiply(
                 coming = experts[following // per_band] * per_expert + following % per_band * per_item
             # Beyond the last panel lie those of the next matmul.
             size = panels[panel, SIZE] + (together - 1) * panels[panel + together - 1, SIZE]
-            ahead = (
-                end + (following - items) * size if coming == stop and following >= items else panels[coming, ADDRESS]
-            )
+            ahead = end if coming == stop and following >= items else panels[coming, ADDRESS]
             band_tiles = bands[band + 1] - bands[band]
             share = size // (together * band_tiles)
             for tile in range(bands[band], bands[band + 1]):
@@ -177,7 +183,7 @@ def _multiply(
                         panels[panel + part, TILE], (target, x, stride, rows, address, groups * GROUP, *prefetched)
                     )
                 _finish(out, row, rows, sums, linear, panel, finish)
-        item = following if looks_ahead else next_item(pool)
+        item = following if looks_ahead else next_item(pool, thread, items)
 
 
 @intrinsic

@@ -8,7 +8,7 @@ from numba.core.imputils import RefType, iternext_impl
 from numba.extending import lower_builtin, models, register_model
 
 from muster.workers.backends.cpu.kernels.jit import intrinsic, without_reference_count
-from muster.workers.backends.cpu.kernels.thread_pool import next_item
+from muster.workers.backends.cpu.kernels.thread_pool import join_job, next_item
 
 _POOL = types.int64[::1]
 
@@ -20,20 +20,27 @@ class _ItemsType(types.SimpleIteratorType):  # type: ignore[misc]
 
 class _ItemsModel(models.StructModel):  # type: ignore[misc]
     def __init__(self, manager: Any, numba_type: _ItemsType) -> None:
-        super().__init__(manager, numba_type, [("pool", _POOL), ("count", types.int64)])
+        super().__init__(manager, numba_type, [("pool", _POOL), ("thread", types.int64), ("count", types.int64)])
 
 
 @intrinsic
 def items(_: Any, pool: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
-        return cgutils.pack_struct(builder, [without_reference_count(context, builder, pool, args[0]), args[1]])
+        borrowed = without_reference_count(context, builder, pool, args[0])
+        thread = context.compile_internal(builder, lambda pool: join_job(pool), types.int64(_POOL), [borrowed])
+        return cgutils.pack_struct(builder, [borrowed, thread, args[1]])
 
     return _ItemsType()(pool, types.int64), emit
 
 
+def _next_item(pool: Any, thread: int, count: int) -> int:
+    return next_item(pool, thread, count)
+
+
 def _emit_next(context: Any, builder: Any, _: Any, args: Any, result: Any) -> None:
-    pool, count = cgutils.unpack_tuple(builder, args[0], 2)
-    index = context.compile_internal(builder, lambda pool: next_item(pool), types.int64(_POOL), [pool])
+    pool, thread, count = cgutils.unpack_tuple(builder, args[0], 3)
+    signature = types.int64(_POOL, types.int64, types.int64)
+    index = context.compile_internal(builder, _next_item, signature, [pool, thread, count])
     result.set_valid(builder.icmp_signed("<", index, count))
     result.yield_(index)
 
