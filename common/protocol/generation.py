@@ -129,8 +129,9 @@ class Text(Struct, frozen=True, tag=True, omit_defaults=True):
         return self.is_infill or bool(self.suffix)
 
 
-class Tokens(Struct, frozen=True, tag=True):
+class Tokens(Struct, frozen=True, tag=True, omit_defaults=True):
     ids: list[int]
+    turn_start: int = 0  # in a tool loop, how many of them reach to the end of the user's last message
 
 
 Prompt = Chat | Text | Tokens

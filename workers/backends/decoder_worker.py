@@ -161,7 +161,7 @@ class DecoderWorker(EngineWorker):
             )
         self._device_kind = self.claim_device(self.settings, 0)
         self._is_inspected.set_result(None)
-        return ModelLimits(spec.vocab_size, spec.context_length)
+        return ModelLimits(spec.vocab_size, spec.context_length, bool(spec.window) or spec.is_recurrent)
 
     def load_runner(self, context_length: int) -> Runner[Any]:
         size = self.settings.parallel.tensor_parallel_size

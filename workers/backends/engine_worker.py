@@ -38,6 +38,7 @@ _UNSTATED_CONTEXT = 4096
 class ModelLimits(NamedTuple):
     vocab_size: int
     context_length: int | None  # None for a model that has no positions to run out of
+    needs_snapshots: bool = False  # whether the prefix cache can resume only where it left one
 
 
 class EngineWorker(BaseModelWorker):
@@ -136,6 +137,7 @@ class EngineWorker(BaseModelWorker):
             max_length=min(context_length, len(prompt) + most),
             sampling=sampling,
             choice=choice.number,
+            turn_start=choice.prompt.turn_start if isinstance(choice.prompt, Tokens) else 0,
             media=media,
             constraint=constraint,
             prompt_logprobs=[] if owes_echo and sampling.logprobs is not None else None,
@@ -182,7 +184,7 @@ class EngineWorker(BaseModelWorker):
     def _open_model(self) -> None:
         from muster.workers.text.frontend import TextFrontend
 
-        self._vocab_size, longest = self.inspect()
+        self._vocab_size, longest, needs_snapshots = self.inspect()
         self._context_length = self.settings.model.context_length or longest or _UNSTATED_CONTEXT
         if longest and self._context_length > longest:
             raise SetupError(
@@ -191,4 +193,11 @@ class EngineWorker(BaseModelWorker):
             )
         tokenizer, checkpoint = self.load_tokenizer(), self._checkpoint
         defaults = ModelDefaults(checkpoint.generation_config, checkpoint.config, tokenizer.end_token_id)
-        self._text = TextFrontend(tokenizer, defaults, self._vocab_size, self._context_length, self.ids_with_images)
+        self._text = TextFrontend(
+            tokenizer,
+            defaults,
+            self._vocab_size,
+            self._context_length,
+            self.ids_with_images,
+            finds_turn_start=needs_snapshots,
+        )

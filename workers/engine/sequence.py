@@ -42,6 +42,7 @@ class Sequence:
     max_length: int  # of both together; it must fit the cache
     sampling: Sampling  # resolved: every default filled in, and the model's end tokens among the stops
     choice: int = 0
+    turn_start: int = 0  # as in `Tokens`
     media: Media | None = None
     constraint: Constraint | None = None
     # Of the prompt from its second token on, complete before a token is sampled. None leaves it unscored.

@@ -38,6 +38,8 @@ class TextFrontend:
         vocab_size: int,
         context_length: int,
         ids_with_images: Callable[[Chat], Awaitable[list[int]]] | None = None,
+        *,
+        finds_turn_start: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self.processor = TextProcessor(tokenizer)
@@ -45,6 +47,7 @@ class TextFrontend:
         self._defaults = defaults
         self._vocab_size = vocab_size
         self._ids_with_images = ids_with_images
+        self._finds_turn_start = finds_turn_start
         self._constraints = Constraints(tokenizer.token_bytes, vocab_size, defaults.end_tokens)
         self._has_logged_generic_prompt = False
 
@@ -60,7 +63,7 @@ class TextFrontend:
         for given in request.prompts:  # one at a time, so that a hang-up ends the work
             prompt, ids = await self._encoded(given)
             has_images = isinstance(prompt, Chat) and prompt.images
-            prompts.append(prompt if has_images else Tokens(ids))  # the next worker needs the images
+            prompts.append(prompt if has_images else await self._as_tokens(prompt, ids))  # the next worker needs images
             if isinstance(prompt, Chat) and sampling.markup is None:
                 sampling = self._with_output_format(sampling, prompt, ids)
         if sampling.is_constrained:
@@ -122,6 +125,11 @@ class TextFrontend:
             if len((lesser := await asyncio.to_thread(without_bad_images, prompt)).images) == len(prompt.images):
                 raise
         return await self._encoded(lesser)
+
+    async def _as_tokens(self, prompt: Prompt, ids: list[int]) -> Tokens:
+        if self._finds_turn_start and isinstance(prompt, Chat):
+            return Tokens(ids, await asyncio.to_thread(self.processor.turn_start, prompt, ids))
+        return Tokens(ids)
 
     async def _with_images(self, chat: Chat) -> list[int]:
         if self._ids_with_images is None:

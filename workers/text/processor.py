@@ -1,5 +1,8 @@
 """A model's tokenizer together with its chat template: prompts to token ids, and the format of the replies to them."""
 
+import operator
+from itertools import takewhile
+
 from msgspec.structs import replace
 
 from muster.common.errors import RequestError
@@ -28,6 +31,18 @@ class TextProcessor:
         if isinstance(prompt, Chat):
             return self._encode_chat(prompt, context_length)
         return self.tokenizer.encode(prompt, context_length, adds_special_tokens=adds_special_tokens)
+
+    def turn_start(self, chat: Chat, ids: list[int]) -> int:
+        """`Tokens.turn_start`, given the chat's `ids`. It is 0 outside a tool loop."""
+        asked = [index for index, message in enumerate(chat.messages) if message.role == "user"]
+        if not asked or asked[-1] == len(chat.messages) - 1:
+            return 0
+        earlier = replace(chat, messages=chat.messages[: asked[-1] + 1], ending="nothing")
+        try:
+            earlier_ids = self._encode_chat(earlier, len(ids))
+        except RequestError:  # the template takes no such chat, or makes more of it than of the whole
+            return 0
+        return sum(takewhile(bool, map(operator.eq, earlier_ids, ids)))
 
     def as_text(self, chat: Chat) -> str | None:
         """A text prompt with the same tokens, if there is a template."""

@@ -20,13 +20,14 @@ from muster.common.protocol.generation import (
     Sampling,
     Text,
     Tokens,
+    ToolCall,
 )
 from muster.workers.images import open_images
 from muster.workers.text.defaults import ModelDefaults
 from muster.workers.text.frontend import TextFrontend
 from tests.support.images import drawn
 from tests.support.replies import TOOLS, Reply, gathered
-from tests.support.templates import END, frontend_of
+from tests.support.templates import END, FAMILIES, frontend_of
 
 HELLO = [Message("user", "Hello")]
 REQUIRED = replace(TOOLS, choice="required")
@@ -104,3 +105,17 @@ async def test_a_damaged_image_becomes_a_note_unless_it_is_the_question(tiny):
     assert chat.messages[0].content.startswith("See\n[An image was left out") and chat.images == list(sound.images)
     with pytest.raises(RequestError, match="damaged"):
         await frontend.prepare(request_of(Chat([sound, damaged])))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+async def test_in_a_tool_loop_the_prompt_marks_where_the_users_last_message_ends(tiny, family):
+    tokenizer = tiny(family).tokenizer
+    frontend = TextFrontend(tokenizer, ModelDefaults({}, {}, END), 300, 9999, finds_turn_start=True)
+    asked = [*HELLO, Message("assistant", "Hi"), Message("user", "What now?")]
+    call = Message("assistant", "", tool_calls=(ToolCall("call00001", "look", "{}"),))
+    loop = [call, Message("tool", "It rains.", tool_call_id="call00001")] * 2
+    (first,) = (await frontend.prepare(request_of(Chat(asked, TOOLS)))).prompts
+    (later,) = (await frontend.prepare(request_of(Chat(asked + loop, TOOLS)))).prompts
+    before = tokenizer.token_bytes.spell_out(later.ids[: later.turn_start])
+    assert first.turn_start == 0
+    assert "What now?" in before and "It rains." not in before

@@ -45,6 +45,11 @@ class BlockPool:
         self._references[block] += 1
         return block
 
+    def refresh(self, keys: Iterable[bytes]) -> None:
+        """Makes published blocks the last to be evicted."""
+        for key in keys:
+            self.release(self.hold(key))
+
     def allocate(self) -> int:
         # Used memory comes before new pages, and new pages before a prefix that someone may want again.
         block = self._empty.pop() if self._empty else next(self._untouched, None)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, Self
 
 from muster.common.errors import SetupError
 from muster.common.sizes import readable_size
+from muster.workers.engine.cache.snapshots import FEWEST_SAVED
 from muster.workers.settings import DEFAULT_LIMIT, DEFAULT_PREFILL_TOKENS, EngineSettings
 
 BLOCK_SIZE = 16  # tokens
@@ -12,6 +13,8 @@ BLOCK_SIZE = 16  # tokens
 _FEWEST_TOKENS = 256
 _FEWEST_STATE_SLOTS = 2  # a sequence's own, and the snapshot that it starts from
 _MOST_SNAPSHOTS = 32  # state slots beyond one for each running sequence
+_STATE_BYTES_A_BLOCK = 2 << 20  # a snapshot's memory must save a block's work for each so many bytes...
+_LATEST_FIRST_SNAPSHOT = 8  # ...but this many blocks are worth any
 _STATE_SHARE = 0.5  # of the cache's memory, at most
 _WINDOW_SHARE = 0.25  # of the tokens, for which the sliding-window pool has room
 _FEWEST_WINDOWS = 4  # a running sequence's, and those of its snapshots
@@ -23,6 +26,7 @@ class CacheLayout(NamedTuple):
     window: int | None = None  # in tokens
     window_blocks: int = 0  # with block 0, which stands for every block behind the window and is never written
     state_slots: int = 0  # 0 for a model without recurrent layers
+    first_snapshot: int = FEWEST_SAVED  # in blocks; a shorter prefix is computed again
 
     @classmethod
     def of_tokens(
@@ -56,6 +60,11 @@ class CacheCosts(NamedTuple):
         smallest = CacheLayout.of_tokens(_FEWEST_TOKENS, window=self.window)
         return self.bytes_of(smallest._replace(state_slots=_FEWEST_STATE_SLOTS))
 
+    @property
+    def first_snapshot(self) -> int:
+        """Large states are not kept for short chats, which would evict those of long ones."""
+        return min(max(self.state_bytes // _STATE_BYTES_A_BLOCK, FEWEST_SAVED), _LATEST_FIRST_SNAPSHOT)
+
     def bytes_of(self, layout: CacheLayout) -> int:
         paged = layout.blocks * self.token_bytes + layout.window_blocks * self.window_token_bytes
         return paged * layout.block_size + layout.state_slots * self.state_bytes
@@ -88,7 +97,7 @@ def plan_cache(costs: CacheCosts, spare_bytes: int, settings: EngineSettings, co
 
     def layout_of(tokens: int) -> CacheLayout:
         layout = CacheLayout.of_tokens(tokens, window=costs.window, max_prefill_tokens=settings.max_prefill_tokens)
-        return layout._replace(state_slots=state_slots)
+        return layout._replace(state_slots=state_slots, first_snapshot=costs.first_snapshot)
 
     def most_tokens(wanted: int, size: int) -> int:
         blocks = range(1, -(-wanted // BLOCK_SIZE) + 1)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from muster.workers.engine.cache.block_pool import BlockPool
 from muster.workers.engine.cache.layout import CacheLayout
-from muster.workers.engine.cache.snapshots import FEWEST_SAVED, branch_points
+from muster.workers.engine.cache.snapshots import FEWEST_SAVED, branch_points, message_ends
 from muster.workers.engine.cache.states import StateSlots
 from muster.workers.engine.cache.windows import WindowBlocks
 from muster.workers.engine.sequence import Sequence
@@ -40,7 +40,7 @@ class PagedCache:
         self.block_size = size = layout.block_size
         self.pool = BlockPool(layout.blocks)
         self.windows = WindowBlocks(layout.window_blocks, size, layout.window) if layout.window else None
-        self.states = StateSlots(layout.state_slots, size) if layout.state_slots else None
+        self.states = StateSlots(layout.state_slots, size, layout.first_snapshot) if layout.state_slots else None
         self.on_keep: Callable[[Sequence, Kept], None] = lambda sequence, kept: None
         self._allocations: dict[Sequence, _Allocation] = {}
 
@@ -92,7 +92,8 @@ class PagedCache:
                 return True
             points = allocation.branch_points
             best = max((point for point in points if max(cached, done) < point <= shared), default=cached)
-            if shared - best >= FEWEST_SAVED and shared * self.block_size > other.computed:
+            is_worth_one = shared >= max(best + FEWEST_SAVED, self.layout.first_snapshot)
+            if is_worth_one and shared * self.block_size > other.computed:
                 points.add(best := shared)
             if best > cached:
                 return True
@@ -112,7 +113,11 @@ class PagedCache:
         points: set[int] = set()
         if self.windows or self.states:
             diverged_at = len(list(takewhile(self.pool.__contains__, keys)))
-            points = {point} | branch_points(sequence, self.block_size, point, diverged_at)
+            ends = message_ends(sequence, self.block_size)
+            for end in ends:  # or a long tool loop's own snapshots would evict them
+                self._refresh_snapshot(keys, self.cached_point(keys[:end]))
+            worthy = (each for each in (diverged_at, *ends) if each >= self.layout.first_snapshot)
+            points = {point} | branch_points(worthy, point)
         sequence.computed = point * self.block_size
         blocks = [self.pool.hold(key) for key in keys[:point]]
         self._allocations[sequence] = _Allocation(blocks, sequence.computed, points)
@@ -155,6 +160,12 @@ class PagedCache:
         windows = self.windows.release(sequence, published) if self.windows else []
         states = self.states.release(sequence) if self.states else []
         self.on_keep(sequence, Kept(sequence.block_hashes[:published][::-1], windows, states))
+
+    def _refresh_snapshot(self, keys: list[bytes], point: int) -> None:
+        if self.windows:
+            self.windows.pool.refresh(keys[index] for index in self.windows.needed_at(point))
+        if self.states:
+            self.states.pool.refresh(keys[:point][-1:])
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_size)

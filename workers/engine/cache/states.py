@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from muster.workers.engine.cache.block_pool import BlockPool
-from muster.workers.engine.cache.snapshots import FEWEST_SAVED, STRIDE
+from muster.workers.engine.cache.snapshots import STRIDE
 from muster.workers.engine.sequence import Sequence
 
 NO_SLOT = -1
@@ -27,8 +27,9 @@ class _Slots:
 
 
 class StateSlots:
-    def __init__(self, slots: int, block_size: int) -> None:
+    def __init__(self, slots: int, block_size: int, first_snapshot: int) -> None:
         self.pool = BlockPool(slots)
+        self._first_snapshot = first_snapshot
         self._block_size = block_size
         self._slots: dict[Sequence, _Slots] = {}
 
@@ -42,7 +43,7 @@ class StateSlots:
     def assign(self, sequence: Sequence, start: int, stop: int) -> ChunkStates:
         """The slots for the tokens `start:stop`. A snapshot for which no slot is available is left out."""
         slots, size = self._slots[sequence], self._block_size
-        crossed = range(max(start // size + 1, FEWEST_SAVED), stop // size + 1)
+        crossed = range(max(start // size + 1, self._first_snapshot), stop // size + 1)
         wanted = [point for point in crossed if point in slots.branch_points]
         wanted += [point for point in reversed(crossed) if point == crossed[-1] or point % STRIDE == 0]
         snapshots = {}

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from muster.workers.engine.cache.layout import CacheLayout
+from muster.workers.engine.cache.layout import CacheCosts, CacheLayout
 from muster.workers.engine.cache.paged import PagedCache
 from muster.workers.engine.speculation.ngram import NgramDrafter
 from muster.workers.engine.stepper import Stepper
@@ -102,8 +102,9 @@ def message(first, length):
     return [*(first + at % 50 for at in range(length)), END]
 
 
-def ask(stepper, prompt, length=100):
+def ask(stepper, prompt, length=100, turn_start=0):
     sequence = new_sequence(prompt, length, stop_token_ids=(END,))
+    sequence.turn_start = turn_start
     (reply,) = run_to_end(stepper, [sequence])
     assert reply == expected_reply(prompt, length)
     return sequence
@@ -124,6 +125,28 @@ def test_a_turn_without_the_last_reasoning_resumes_at_the_last_message(pools):
         sequence = ask(stepper, [*history, 5, 6, THINK, 7], 200)
         assert turn == 0 or sequence.cached_tokens == (earlier - 24) // 16 * 16
         history += [5, 6, *message(400, 20)]  # the reply, as the template gives it from then on
+
+
+@each_kind
+@pytest.mark.parametrize("joins_at", [0, 20], ids=["from its start", "after a failover"])
+def test_a_long_tool_loop_keeps_the_system_text_and_the_start_of_its_turn(pools, joins_at):
+    stepper, system = Stepper(PagedRunner(900, 16, **pools), 256), message(100, 500)
+    turn = history = system + message(200, 200) + message(250, 200) + message(300, 300)
+    for step in range(40):
+        if step >= joins_at:
+            history = ask(stepper, [*history, 5, 6, THINK], 60, len(turn) if step else 0).token_ids
+        history = history + message(400 + step, 100)
+    assert ask(stepper, [*turn, 5, 6, *message(600, 90)], 5).cached_tokens == (len(turn) - 1) // 16 * 16
+    assert ask(stepper, system + message(700, 90), 5).cached_tokens == 500 // 16 * 16
+
+
+def test_short_chats_leave_no_large_snapshots():
+    costs = CacheCosts(token_bytes=1024, state_bytes=19 << 20)
+    stepper = Stepper(PagedRunner(300, 16, state_slots=4, first_snapshot=costs.first_snapshot), 256)
+    long = ask(stepper, message(100, 500))
+    for index in range(10):
+        ask(stepper, message(200 + index, 70), 30)
+    assert ask(stepper, long.token_ids + message(300, 50)).cached_tokens == (len(long.token_ids) - 1) // 16 * 16
 
 
 @each_kind

@@ -16,7 +16,6 @@ from muster.workers.backends.cpu.kernels.simd import (
     emit_data,
     emit_larger,
     emit_smaller,
-    emit_splat,
     emit_store,
     vector,
 )
@@ -49,18 +48,6 @@ def _emit_to_float16(builder: Any, values: Any) -> Any:
     magnitude = builder.lshr(builder.add(bits, half_to_even), each(13))
     sign = builder.and_(builder.lshr(bits, each(16)), each(0x8000))
     return builder.trunc(builder.or_(magnitude, sign), halves)
-
-
-@intrinsic
-def widened(_: Any, value: Any) -> Any:
-    """A float32, from either."""
-
-    def emit(_: Any, builder: Any, __: Any, args: Any) -> Any:
-        if value != types.uint16:
-            return args[0]
-        return builder.extract_element(emit_from_float16(builder, emit_splat(builder, args[0], 4)), INT(0))
-
-    return types.float32(value), emit
 
 
 @intrinsic
