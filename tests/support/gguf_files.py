@@ -83,14 +83,14 @@ def write_llama(path, format="F16", *, seed=0, layers=2, hidden=64, metadata=(),
 
 
 def add_to_ollama(store, name, layers):
-    """`name` is host/user/model/tag, and `layers` maps a kind, such as `model`, to its bytes."""
-    listed = []
+    """`name` is host/user/model/tag, and `layers` maps a kind, such as `model` or `config`, to its bytes."""
+    listed = {}
     for kind, content in layers.items():
         digest = hashlib.sha256(content).hexdigest()
         (store / "blobs").mkdir(parents=True, exist_ok=True)
         (store / "blobs" / f"sha256-{digest}").write_bytes(content)
-        listed.append(
-            {"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}", "size": len(content)}
-        )
+        media_type = f"application/vnd.ollama.image.{kind}"
+        listed[kind] = {"mediaType": media_type, "digest": f"sha256:{digest}", "size": len(content)}
     (manifest := store / "manifests" / name).parent.mkdir(parents=True, exist_ok=True)
-    manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+    config = listed.pop("config", None)
+    manifest.write_text(json.dumps({"schemaVersion": 2, "config": config, "layers": list(listed.values())}))

@@ -18,6 +18,7 @@ from muster.workers.backends.pooling.config import is_encoder
 from muster.workers.backends.self_check import run_check
 from muster.workers.base import BaseModelWorker
 from muster.workers.checkpoints.checkpoint import Checkpoint
+from muster.workers.checkpoints.gguf_checkpoint import GgufCheckpoint
 from muster.workers.checkpoints.sources import open_model
 from muster.workers.models import families
 from muster.workers.settings import WorkerSettings
@@ -70,7 +71,7 @@ def follower_class(settings: WorkerSettings) -> str:
 def choose_backend(checkpoint: Checkpoint, settings: WorkerSettings) -> Selection:
     """The backend that `--backend auto` takes."""
     config = checkpoint.config
-    if checkpoint.format == "gguf":
+    if isinstance(checkpoint, GgufCheckpoint):
         return _for_gguf(checkpoint, settings)
     if is_encoder(checkpoint):
         return Selection("transformers", "which runs embedding and reranking models")
@@ -109,7 +110,7 @@ def _select(checkpoint: Checkpoint | None, settings: WorkerSettings) -> Selectio
     return Selection(settings.backend, "as asked")
 
 
-def _for_gguf(checkpoint: Checkpoint, settings: WorkerSettings) -> Selection:
+def _for_gguf(checkpoint: GgufCheckpoint, settings: WorkerSettings) -> Selection:
     from muster.workers.backends.upstream.supervised.llama_cpp import INSTALL_ADVICE, find_llama_server
 
     if obstacle := families.obstacle(checkpoint.config):
@@ -118,6 +119,9 @@ def _for_gguf(checkpoint: Checkpoint, settings: WorkerSettings) -> Selection:
         return Selection("llama.cpp", f"since the cpu backend refuses it ({obstacle})")
     if _needs_cpu(settings) or settings.parallel.tensor_parallel_size > 1:
         return Selection("cpu", "which has the options that were given")
+    if checkpoint.is_ollamas_own and (is_apple_silicon() or gpus.has_nvidia_gpu() or gpus.llama_cpp_gpus()):
+        cause = "llama.cpp, by which a GGUF reaches the GPU, does not read Ollama's layout of this model."
+        return Selection("cpu", "without the GPU", f"{cause} Take its GGUF from Hugging Face.")
     if gpus.llama_cpp_gpus():
         return Selection("llama.cpp", "which runs a GGUF on this machine's GPU")
     if is_apple_silicon() or gpus.has_nvidia_gpu():

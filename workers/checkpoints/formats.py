@@ -35,6 +35,8 @@ FORMATS = {
     "IQ4_XS": Format(256, 136, 23),
     "IQ1_M": Format(256, 56, 29),
     "MXFP4": Format(32, 17, 39),
+    # Of Ollama's first gpt-oss files: MXFP4 with neighbours in a byte. It is repacked as it is read.
+    "MXFP4_PAIRS": Format(32, 17, 4),
     # Only the sizes of the rest are known here, which is enough to copy such a file or hand it to another engine.
     "Q8_1": Format(32, 36, 9),
     "Q8_K": Format(256, 292, 15),

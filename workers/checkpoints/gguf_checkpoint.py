@@ -10,8 +10,10 @@ from muster.common.errors import SetupError
 from muster.workers.checkpoints.checkpoint import Checkpoint, tensors_in
 from muster.workers.checkpoints.files.gguf import FILE_TYPES, GgufHeader, LazyArray, parse_gguf
 from muster.workers.checkpoints.files.gguf_vocabulary import Vocabulary
+from muster.workers.checkpoints.files.ollama_layout import in_llama_cpps_layout, is_ollamas_own
 from muster.workers.checkpoints.locations.folder import ModelFile
-from muster.workers.checkpoints.locations.ollama import PARAMETERS_FILE
+from muster.workers.checkpoints.locations.ollama import MODELFILE
+from muster.workers.checkpoints.modelfile import Modelfile, read_modelfile
 from muster.workers.checkpoints.tensor import Tensor
 from muster.workers.checkpoints.weight_source import WeightSource
 
@@ -40,20 +42,34 @@ class GgufCheckpoint(Checkpoint):
 
     format = "gguf"
 
-    def __init__(self, name: str, path: Path, parts: Sequence[ModelFile], parameters: ModelFile | None = None) -> None:
+    def __init__(
+        self, name: str, path: Path, parts: Sequence[ModelFile], beside: Mapping[str, ModelFile] | None = None
+    ) -> None:
+        """Of the files `beside` the parts, it keeps those of a Modelfile."""
         count = len(parts)
         self._names = [f"model-{n + 1:05}-of-{count:05}.gguf" for n in range(count)] if count > 1 else ["model.gguf"]
         files = dict(zip(self._names, parts, strict=True))
-        super().__init__(name, path, files | {PARAMETERS_FILE: parameters} if parameters else files)
+        files |= {name: file for name, file in (beside or {}).items() if name in MODELFILE.values()}
+        super().__init__(name, path, files)
         self.taken_file: str | None = None  # if its name left the choice among a folder's files to Muster
 
     @property
     def metadata(self) -> Mapping[str, Any]:
         return self._headers[0].metadata
 
+    @property
+    def is_ollamas_own(self) -> bool:
+        """Whether it is in a layout of Ollama's, which llama.cpp does not read."""
+        return is_ollamas_own(self._stored_headers[0])
+
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(self.name, self.metadata)
+
+    @cached_property
+    def modelfile(self) -> Modelfile:
+        """It is empty unless the model is Ollama's."""
+        return read_modelfile(self)
 
     @property
     def config(self) -> dict[str, Any]:
@@ -68,9 +84,10 @@ class GgufCheckpoint(Checkpoint):
 
     @property
     def generation_config(self) -> dict[str, Any]:
-        parameters, config = self.options(PARAMETERS_FILE), dict[str, Any]()
+        modelfile = self.modelfile
+        config: dict[str, Any] = {"modelfile_system": modelfile.system, "modelfile_stops": modelfile.stops}
         for name, in_gguf, in_ollama in _SAMPLING_NAMES:
-            value = parameters.get(in_ollama, self.metadata.get(f"general.sampling.{in_gguf}"))
+            value = modelfile.parameters.get(in_ollama, self.metadata.get(f"general.sampling.{in_gguf}"))
             # GGUF's floats have 32 bits, in which 0.6 is 0.6000000238.
             config[name] = round(value, 6) if isinstance(value, float) and math.isfinite(value) else value
         if "tokenizer.ggml.tokens" in self.metadata:
@@ -96,6 +113,10 @@ class GgufCheckpoint(Checkpoint):
 
     @cached_property
     def _headers(self) -> list[GgufHeader]:
+        return [in_llama_cpps_layout(self._stored_headers[0]), *self._stored_headers[1:]]
+
+    @cached_property
+    def _stored_headers(self) -> list[GgufHeader]:
         headers = [self.files[name].header(parse_gguf) for name in self._names]
         first, count = headers[0].metadata, len(headers)
         for key in ("general.type", "general.architecture"):

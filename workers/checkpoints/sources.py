@@ -87,7 +87,7 @@ def _open(name: str, revision: str | None, ask_hub: AskHub, suffices: Callable[[
         return _among(name, path, files_in(path), tag)
     if ollama.is_manifest(path):
         files = ollama.files_of(name, path)
-        return GgufCheckpoint(name, path, [files["model.gguf"]], files.get(ollama.PARAMETERS_FILE))
+        return GgufCheckpoint(name, path, [files["model.gguf"]], files)
     if path.suffix.lower() != ".gguf" and not _begins_as_gguf(path):
         raise SetupError(f"{name} is not a GGUF file. Give the folder that holds the model's config.json and weights.")
     parts = {part: ModelFile(path.with_name(part)) for part in parts_of(path.name) if path.with_name(part).exists()}
@@ -139,7 +139,7 @@ def _among(name: str, folder: Path, files: Mapping[str, ModelFile], wanted: str 
         chosen == checkpoint.weight_names()[0] and not wanted
     ):  # as in a cluster's copy, which only its folder opens whole
         parts = [checkpoint.files[part] for part in checkpoint.weight_names()]
-        return GgufCheckpoint(name, folder, parts, files.get(ollama.PARAMETERS_FILE))
+        return GgufCheckpoint(name, folder, parts, files)
     checkpoint.taken_file = None if wanted else printable(chosen)
     return checkpoint
 

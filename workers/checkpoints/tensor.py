@@ -282,13 +282,24 @@ def by_rows(name: str, format: str, columns: int, function: Callable[..., Bytes]
 
 def mxfp4(blocks: Tensor, scales: Tensor) -> Tensor:
     """MXFP4 as safetensors hold it, in GGUF's layout: U8 [..., n, 16] and U8 [..., n] give [..., 32 n]."""
+    codes = blocks.reshape(*scales.shape[:-1], -1)
+    return by_rows("mxfp4", "MXFP4", 32 * scales.shape[-1], _mxfp4_blocks, codes, scales)
 
-    def repack(codes: Bytes, exponents: Bytes) -> Bytes:
-        # Safetensors keep neighbours in a byte; GGUF keeps values i and i + 16.
-        values = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1, 32)
-        return np.concatenate([exponents[:, :, None], values[:, :, :16] | values[:, :, 16:] << 4], axis=-1)
 
-    return by_rows("mxfp4", "MXFP4", 32 * scales.shape[-1], repack, blocks.reshape(*scales.shape[:-1], -1), scales)
+def mxfp4_from_pairs(tensor: Tensor) -> Tensor:
+    """MXFP4_PAIRS, whose blocks are an exponent and then the bytes that safetensors would hold, in GGUF's layout."""
+
+    def repack(rows: Bytes) -> Bytes:
+        blocks = rows.reshape(len(rows), -1, 17)
+        return _mxfp4_blocks(blocks[:, :, 1:], blocks[:, :, 0])
+
+    return by_rows("mxfp4 from pairs", "MXFP4", tensor.shape[-1], repack, tensor)
+
+
+def _mxfp4_blocks(codes: Bytes, exponents: Bytes) -> Bytes:
+    # Safetensors keep neighbours in a byte; GGUF keeps values i and i + 16.
+    values = np.stack([codes & 15, codes >> 4], axis=-1).reshape(len(codes), -1, 32)
+    return np.concatenate([exponents[:, :, None], values[:, :, :16] | values[:, :, 16:] << 4], axis=-1)
 
 
 def encode(format: str, values: NDArray[Any]) -> Bytes:

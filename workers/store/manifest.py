@@ -93,7 +93,8 @@ def is_whole(path: Path, file: File) -> bool:
 def _text_parts(checkpoint: Checkpoint) -> frozenset[str]:
     """Trainers often save weights without them."""
     if isinstance(checkpoint, GgufCheckpoint):
-        return frozenset(part for part, key in _GGUF_TEXT_PARTS.items() if key in checkpoint.metadata)
+        held = {part for part, key in _GGUF_TEXT_PARTS.items() if key in checkpoint.metadata}
+        return frozenset(held | {"chat template"} if checkpoint.modelfile.chat_format else held)
     parts = {part for part, pattern in _TEXT_PARTS.items() if any(map(pattern.fullmatch, checkpoint.files))}
     if checkpoint.options("tokenizer_config.json").get("chat_template"):
         parts.add("chat template")

@@ -1,4 +1,4 @@
-"""A model's own sampling defaults, and filling a request in from them."""
+"""A model's own defaults, and filling a request in from them."""
 
 import logging
 from collections.abc import Mapping
@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from muster.common.errors import SetupError
-from muster.common.protocol.generation import Sampling
+from muster.common.protocol.generation import Chat, Message, Prompt, Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -37,6 +37,8 @@ class _GenerationConfig(msgspec.Struct):
     min_p: Share = 0.0
     repetition_penalty: Annotated[float, msgspec.Meta(gt=0)] = 1.0
     eos_token_id: int | list[int] = []
+    modelfile_system: str = ""
+    modelfile_stops: tuple[str, ...] = ()
 
 
 class ModelDefaults:
@@ -61,10 +63,20 @@ class ModelDefaults:
             "min_p": model.min_p,
             "repetition_penalty": model.repetition_penalty,
         }
-        missing = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+        missing: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+        missing |= {} if asked.stop or asked.ignore_eos else {"stop": model.modelfile_stops}
         stops = {*asked.stop_token_ids, *(() if asked.ignore_eos else self.end_tokens)}
         # The end tokens are now among the stops; `ignore_eos` keeps the next worker from adding its own.
         return msgspec.structs.replace(asked, **missing, stop_token_ids=tuple(sorted(stops)), ignore_eos=True)
+
+    def with_system_message(self, prompt: Prompt) -> Prompt:
+        """A chat that does not begin with a system message gets the model's, if it has one."""
+        system = self._model.modelfile_system
+        if not (system and isinstance(prompt, Chat) and prompt.messages):
+            return prompt
+        if prompt.messages[0].role in ("system", "developer"):
+            return prompt
+        return msgspec.structs.replace(prompt, messages=[Message("system", system), *prompt.messages])
 
 
 def _read(raw: Mapping[str, Any], file: str) -> _GenerationConfig:

@@ -29,7 +29,7 @@ _CHAT_FEATURES = {"chat", "tools", "tool_choice", "template_options", "continuat
 
 
 class TextFrontend:
-    """Making one holds the interpreter lock for a while, so do it before the first stream."""
+    """Making one renders the chat template many times, so do it before the first stream."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class TextFrontend:
         prompts: list[Prompt] = []
         sampling = self._resolved(request)
         for given in request.prompts:  # one at a time, so that a hang-up ends the work
-            prompt, ids = await self._encoded(given)
+            prompt, ids = await self._encoded(self._defaults.with_system_message(given))
             has_images = isinstance(prompt, Chat) and prompt.images
             prompts.append(prompt if has_images else Tokens(ids))  # the next worker needs the images
             if isinstance(prompt, Chat) and sampling.markup is None:
@@ -78,6 +78,7 @@ class TextFrontend:
 
     async def count(self, prompt: Prompt, *, adds_special_tokens: bool = True) -> list[int]:
         """The prompt's ids, even if they do not fit the context."""
+        prompt = self._defaults.with_system_message(prompt)
         if isinstance(prompt, Chat) and prompt.images:
             return await self._with_images(prompt)
         return await asyncio.to_thread(

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from muster.common.errors import SetupError
 from muster.workers.backends import gpus, selection
 from muster.workers.backends.upstream.supervised import llama_cpp, vllm
+from muster.workers.checkpoints.sources import open_checkpoint
 from tests.support.cluster import worker_settings
 from tests.support.gguf_files import write_llama
 from tests.support.models import ODD_SIZES, save_random_model
@@ -83,6 +84,22 @@ async def test_auto_for_a_gguf(tmp_path, pretend, architecture, machine, backend
     worker = selection.create_worker(worker_settings(model_path=str(tmp_path / "m.gguf")))
     assert worker.backend == backend
     assert fallback in worker.status().fallback if fallback else worker.status().fallback is None
+
+
+@pytest.mark.parametrize(
+    ("file", "backend"),
+    [
+        ("converted/gemma3_text.gguf", "llama.cpp"),
+        ("converted_by_ollama/llama-0.24.0.gguf", "llama.cpp"),
+        ("converted_by_ollama/gemma3-0.24.0.gguf", "cpu"),
+        ("converted_by_ollama/gemma3_text-0.6.2.gguf", "cpu"),
+        ("converted_by_ollama/gpt_oss-0.24.0.gguf", "cpu"),
+    ],
+)
+def test_a_layout_of_ollamas_own_is_not_given_to_llama_cpp(pretend, file, backend):
+    pretend("gpu llama built")
+    checkpoint = open_checkpoint(str(Path(__file__).parents[1] / "models" / file))
+    assert selection.choose_backend(checkpoint, worker_settings(model_path=checkpoint.name)).backend == backend
 
 
 def test_a_gguf_that_only_llama_cpp_runs_says_how_to_get_that(tmp_path, pretend):

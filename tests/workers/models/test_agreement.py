@@ -26,6 +26,8 @@ TOLERANCE = 1e-3
 PROMPT = prompt_of(70)
 # Written by llama.cpp's converter, with transformers' last logits: scripts/bench/families.py --fixtures.
 CONVERTED = Path(__file__).with_name("converted")
+# The same by Ollama's, in the release that each name gives: scripts/bench/ollama_layouts.py --fixtures.
+BY_OLLAMA = sorted(Path(__file__).with_name("converted_by_ollama").glob("*.gguf"))
 
 
 def assert_agrees(path, model):
@@ -43,6 +45,13 @@ def test_from_the_converters_gguf(case):
     expected = np.load(CONVERTED / "logits.npz")[case]
     spec = spec_of(CONVERTED / f"{case}.gguf")
     logits = prompt_logits(dequantized(spec) if case == "gpt_oss" else spec, PROMPT, chunk=13)
+    assert np.abs(logits[-len(expected) :] - expected).max() < TOLERANCE
+
+
+@pytest.mark.parametrize("file", BY_OLLAMA, ids=lambda file: file.stem)
+def test_from_ollamas_gguf(file):
+    expected = np.load(file.with_suffix(".npy"))
+    logits = prompt_logits(dequantized(spec_of(file)), PROMPT, chunk=13)
     assert np.abs(logits[-len(expected) :] - expected).max() < TOLERANCE
 
 

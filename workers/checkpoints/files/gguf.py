@@ -51,6 +51,10 @@ class LazyArray(Sized):
             return list(self._strings())
         return list(struct.unpack(f"<{self._count}{_NUMBERS[self.element_type]}", self.data))
 
+    def holds(self, text: str) -> bool:
+        """Whether it is one of the strings, without decoding them."""
+        return _LENGTH.pack(len(encoded := text.encode())) + encoded in self.data
+
     def _strings(self) -> Iterator[str]:
         data, end, length_at = self.data, 0, _LENGTH.unpack_from
         for _ in range(self._count):

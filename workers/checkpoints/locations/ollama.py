@@ -1,6 +1,5 @@
 """The models in this machine's Ollama store, which are read where they lie."""
 
-import logging
 import os
 import re
 from pathlib import Path
@@ -10,9 +9,13 @@ import msgspec
 from muster.common.errors import SetupError
 from muster.workers.checkpoints.locations.folder import ModelFile
 
-logger = logging.getLogger(__name__)
-
-PARAMETERS_FILE = "ollama-parameters.json"  # our name for the layer that holds a Modelfile's PARAMETER lines
+# Our names for what the store keeps of a Modelfile, by the kind of layer. A cluster's copy has them too.
+MODELFILE = {
+    "params": "ollama-parameters.json",
+    "template": "ollama-template.txt",
+    "system": "ollama-system.txt",
+    "config": "ollama-config.json",
+}
 
 _NAME = re.compile(r"(?P<path>\w[\w.-]*(/\w[\w.-]*){0,2})(:(?P<tag>\w[\w.-]*))?")
 _DEFAULT_PATH = ["registry.ollama.ai", "library"]
@@ -26,6 +29,7 @@ class _Layer(msgspec.Struct, rename="camel"):
 
 class _Manifest(msgspec.Struct):
     layers: list[_Layer] | None = None
+    config: _Layer | None = None
 
 
 def stores() -> list[Path]:
@@ -63,11 +67,12 @@ def is_manifest(path: Path) -> bool:
 
 
 def files_of(name: str, manifest: Path) -> dict[str, ModelFile]:
-    """The weights, as `model.gguf`, and the parameters. A projector is left out: the model serves text."""
+    """The weights, as `model.gguf`, and the Modelfile's parts. A projector is left out: the model serves text."""
     try:
-        layers = msgspec.json.decode(manifest.read_bytes(), type=_Manifest).layers or []
+        listed = msgspec.json.decode(manifest.read_bytes(), type=_Manifest)
     except (OSError, ValueError) as error:
         raise SetupError(f"Cannot read {manifest} ({error}). Run `ollama pull {name}` again.") from None
+    layers = [*(listed.layers or ()), *([_Layer("config", listed.config.digest)] if listed.config else ())]
     blobs = {
         layer.media_type.removeprefix("application/vnd.ollama.image."): layer.digest.replace(":", "-")
         for layer in layers
@@ -79,9 +84,7 @@ def files_of(name: str, manifest: Path) -> dict[str, ModelFile]:
         )
     if "adapter" in blobs:
         raise SetupError(f"Ollama's {name} has an ADAPTER, which Muster cannot apply to GGUF. Merge it into the model.")
-    if "system" in blobs:
-        logger.warning("The SYSTEM prompt of Ollama's %s is not applied. Send it as a system message.", name)
-    names = {"model": "model.gguf", "params": PARAMETERS_FILE}
+    names = {"model": "model.gguf"} | MODELFILE
     files = {
         file: ModelFile(manifest.parents[4] / "blobs" / blobs[kind]) for kind, file in names.items() if kind in blobs
     }

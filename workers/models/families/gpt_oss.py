@@ -47,6 +47,8 @@ class GptOss(Family[GptOssOptions]):
         "post_attention_layernorm": "post_attention_norm",
         "self_attn.sinks": "attn_sinks.weight",
         "mlp.router": "ffn_gate_inp",
+        "mlp.experts.gate_up_proj": "ffn_interleaved_exps",
+        "mlp.experts.down_proj": "ffn_down_exps",
     }
 
     @classmethod
@@ -69,7 +71,7 @@ class GptOss(Family[GptOssOptions]):
 
     def ffn(self, layer: TensorReader) -> Moe:
         options, count, inner = self.options, self.options.num_local_experts, self.options.intermediate_size
-        if layer.is_gguf:
+        if layer.is_gguf and "mlp.experts.gate_up_proj.weight" not in layer:
             gate, up, down = layer.experts("mlp.experts", count, inner, self.hidden)
         else:
             both = self._projection(layer, "mlp.experts.gate_up_proj", 2 * inner, self.hidden)
@@ -81,6 +83,8 @@ class GptOss(Family[GptOssOptions]):
 
     def _projection(self, layer: TensorReader, name: str, outputs: int, inputs: int) -> Linear:
         count = self.options.num_local_experts
+        if layer.is_gguf:
+            return layer.linear(name, count, outputs, inputs, bias=True)
         bias = layer.tensor(f"{name}_bias", count, outputs)
         if name in layer or not (f"{name}_blocks" in layer or self.options.quantization_config):
             return Linear(layer.tensor(name, count, inputs, outputs).transpose(), bias)

@@ -127,7 +127,10 @@ class Lfm2(Family[Lfm2Options]):
 class Lfm2Moe(Lfm2):
     name = "lfm2_moe"
     gguf_architecture = "lfm2moe"
-    gguf_options = Lfm2.gguf_options | GGUF_EXPERT_OPTIONS | {"leading_dense_block_count": "num_dense_layers"}
+    gguf_options = (Lfm2.gguf_options | GGUF_EXPERT_OPTIONS) | {
+        "leading_dense_block_count": "num_dense_layers",
+        "expert_weights_scale": "routed_scaling_factor",
+    }
 
     @classmethod
     def config_from_gguf(cls, metadata: Metadata) -> dict[str, Any]:

@@ -92,7 +92,7 @@ class Qwen3Moe(Family[Qwen3MoeOptions]):
 
     @classmethod
     def config_from_gguf(cls, metadata: Metadata) -> dict[str, Any]:
-        return super().config_from_gguf(metadata) | {"norm_topk_prob": True}
+        return super().config_from_gguf(metadata) | {"norm_topk_prob": metadata.get("norm_top_k_prob", True)}
 
     def default_layer_type(self, index: int) -> str:
         return SLIDING if self.options.sliding_window else FULL

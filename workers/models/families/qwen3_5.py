@@ -32,6 +32,7 @@ class HybridOptions(Qwen3MoeOptions, kw_only=True):
     moe_intermediate_size: Size = 512
     shared_expert_intermediate_size: Size = 512
     norm_topk_prob: bool = True
+    value_heads_are_tiled: bool = False  # of a GGUF file: they are ordered by their place within a key head's group
 
     only_values: ClassVar[Mapping[str, tuple[object, ...]]] = {**Options.only_values, "attn_output_gate": (True,)}
 
@@ -44,10 +45,11 @@ class Hybrid(Family[HybridOptionsT]):
     has_qk_norm = True
     norms_are_zero_centred = True
     has_partial_rope = True
-    gguf_tiles_value_heads: ClassVar[bool] = True  # it orders them by their place within a key head's group
+    gguf_tiles_value_heads: ClassVar[bool] = True  # unless the file says otherwise
     gguf_options = (OPTION_NAMES | GGUF_EXPERT_OPTIONS) | {
         "expert_shared_feed_forward_length": "shared_expert_intermediate_size",
         "full_attention_interval": "full_attention_interval",
+        "norm_top_k_prob": "norm_topk_prob",
         "ssm.conv_kernel": "linear_conv_kernel_dim",
         "ssm.group_count": "linear_num_key_heads",
         "ssm.state_size": "linear_key_head_dim",
@@ -79,7 +81,13 @@ class Hybrid(Family[HybridOptionsT]):
         if metadata.get("attention.recurrent_layers") is not None:
             recurrent = metadata.per_layer("attention.recurrent_layers")
             config["layer_types"] = [LINEAR if is_linear else FULL for is_linear in recurrent]
-        return config | {"linear_value_head_dim": metadata["ssm.inner_size"] // metadata["ssm.time_step_rank"]}
+        elif isinstance(kv_heads := config.get("num_key_value_heads"), list):  # Ollama's way to say the same
+            config["layer_types"] = [FULL if heads else LINEAR for heads in kv_heads[: metadata.layers]]
+            config["num_key_value_heads"] = max(kv_heads)
+        return config | {
+            "linear_value_head_dim": metadata["ssm.inner_size"] // metadata["ssm.time_step_rank"],
+            "value_heads_are_tiled": metadata.get("ssm.v_head_reordered", cls.gguf_tiles_value_heads),
+        }
 
     def default_layer_type(self, index: int) -> str:
         return LINEAR if (index + 1) % self.options.full_attention_interval else FULL
@@ -116,7 +124,7 @@ class Hybrid(Family[HybridOptionsT]):
             raise unimplemented("linear_num_key_heads", key_heads, f"it must divide the {heads} value heads")
         keys, values = key_heads * options.linear_key_head_dim, heads * options.linear_value_head_dim
         rate = layer.tensor("linear_attn.A_log", heads)
-        is_tiled = layer.is_gguf and self.gguf_tiles_value_heads
+        is_tiled = options.value_heads_are_tiled
         return GatedDeltaNet(
             *self._qkv_and_gate(layer, keys, values),
             *self._beta_and_alpha(layer, heads),

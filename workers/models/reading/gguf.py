@@ -50,6 +50,7 @@ _YARN_NAMES = {
     "rope.scaling.yarn_beta_fast": "beta_fast",
     "rope.scaling.yarn_beta_slow": "beta_slow",
     "rope.scaling.yarn_truncate": "truncate",
+    "rope.scaling.yarn_mscale": "mscale",
     "rope.scaling.yarn_log_multiplier": "mscale_all_dim",
 }
 # They say nothing of the arithmetic, or nothing that the tensors' shapes do not.
@@ -113,12 +114,12 @@ class Metadata:
         parameters = self.renamed(_ROPE_NAMES)
         factor = self.get("rope.scaling.factor") or self.get("rope.scale_linear")
         kind = self.get("rope.scaling.type", "linear")
-        if factor and kind not in ("none", "longrope"):
+        if factor and kind not in ("none", "default", "longrope"):
             parameters |= {"rope_type": kind, "factor": factor}
         if kind == "yarn":
             # The converter writes two options of different meanings under this key, and llama.cpp reads neither.
             self.ignore("rope.scaling.yarn_attn_factor")
-            parameters |= self.renamed(_YARN_NAMES) | {"mscale": 1.0}
+            parameters |= {"mscale": 1.0} | self.renamed(_YARN_NAMES)
         return parameters
 
 

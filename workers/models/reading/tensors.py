@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from muster.common.errors import SetupError
-from muster.workers.checkpoints.tensor import Tensor, placeholder, stack
+from muster.workers.checkpoints.tensor import Tensor, mxfp4_from_pairs, placeholder, stack
 from muster.workers.checkpoints.weight_source import WeightSource
 from muster.workers.models.reading.fp8 import from_fp8
 from muster.workers.models.spec import Linear
@@ -15,6 +15,7 @@ from muster.workers.models.spec import Linear
 _ROOTS = ("model.", "model.language_model.", "language_model.model.")
 _NOT_OF_THE_TEXT_MODEL = re.compile(
     r"(model\.)?(visual|vision_tower|vision_embedder|embed_vision|multi_modal_projector|audio_tower|embed_audio|mtp)\."
+    r"|(v|a|mm)\."  # in Ollama's GGUF files
     r"|.*rotary_emb\.inv_freq$"  # older checkpoints store it, though it follows from the config
 )
 
@@ -43,7 +44,10 @@ class TensorReader:
         if f"{name}_scale_inv" in self and shape:
             self.ignore(f"{name.removesuffix('.weight')}.activation_scale")  # activations are not quantised here
             return from_fp8(self.raw(name, "F8_E4M3", *shape), self.tensor(f"{name}_scale_inv"), name)
-        return self.source.tensor(self._stored_name(name), *shape)
+        stored = self._stored_name(name)
+        if stored in self.source and self.source.tensors[stored].format == "MXFP4_PAIRS" and shape:
+            return mxfp4_from_pairs(self.raw(name, "MXFP4_PAIRS", *shape))
+        return self.source.tensor(stored, *shape)
 
     def raw(self, name: str, format: str, *shape: int) -> Tensor:
         """A tensor in a format that kernels do not compute with, such as packed bytes."""

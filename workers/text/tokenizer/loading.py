@@ -6,6 +6,7 @@ from muster.common.errors import SetupError, first_line
 from muster.workers.checkpoints.checkpoint import Checkpoint
 from muster.workers.checkpoints.gguf_checkpoint import GgufCheckpoint
 from muster.workers.checkpoints.sources import open_checkpoint
+from muster.workers.text.tokenizer.built_in_templates import templates_for_ollama
 from muster.workers.text.tokenizer.from_gguf import tokenizer_from_gguf
 from muster.workers.text.tokenizer.from_json import tokenizer_from_json
 from muster.workers.text.tokenizer.model_tokenizer import ModelTokenizer
@@ -17,7 +18,10 @@ def load_tokenizer(
     """`chat_template` replaces the model's own."""
     checkpoint = source if isinstance(source, Checkpoint) else open_checkpoint(str(source))
     if isinstance(checkpoint, GgufCheckpoint):
-        return ModelTokenizer(*tokenizer_from_gguf(checkpoint), chat_template)
+        tokenizer, config = tokenizer_from_gguf(checkpoint)
+        if not config.chat_templates and chat_template is None:
+            config = config._replace(chat_templates=templates_for_ollama(checkpoint))
+        return ModelTokenizer(tokenizer, config, chat_template)
     try:
         found = tokenizer_from_json(checkpoint)
     except SetupError:
