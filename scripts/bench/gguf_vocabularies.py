@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[2]))
@@ -54,12 +55,12 @@ def against_llama_cpp(path: Path) -> bool:
     return False
 
 
-def under_every_name(path: Path) -> bool:
+def under_names(path: Path, names: Iterable[str]) -> bool:
     metadata = open_checkpoint(str(path)).headers().config
     kept = {key: value for key, value in metadata.items() if key.startswith("tokenizer.ggml.") and "add_bos" not in key}
     kept = {key: value.values() if isinstance(value, LazyArray) else value for key, value in kept.items()}
     with tempfile.TemporaryDirectory() as folder:
-        files = (write_gguf(Path(folder, f"{name}.gguf"), kept | {"tokenizer.ggml.pre": name}) for name in RULES)
+        files = (write_gguf(Path(folder, f"{name}.gguf"), kept | {"tokenizer.ggml.pre": name}) for name in names)
         return all(list(map(against_llama_cpp, files)))
 
 
@@ -73,7 +74,7 @@ def main() -> None:
     if shutil.which("llama-tokenize"):
         results += map(against_llama_cpp, files)
     if args.every_pre_tokenizer:
-        results.append(under_every_name(args.every_pre_tokenizer))
+        results.append(under_names(args.every_pre_tokenizer, RULES))
     sys.exit(not (results and all(results)))
 
 

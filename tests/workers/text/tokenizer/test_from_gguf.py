@@ -9,7 +9,7 @@ from muster.common.protocol.generation import Text
 from muster.workers.checkpoints.sources import open_checkpoint
 from muster.workers.text.tokenizer.detokenizer import Detokenizer
 from muster.workers.text.tokenizer.loading import load_tokenizer
-from muster.workers.text.tokenizer.pre_tokenizers import RULES
+from muster.workers.text.tokenizer.pre_tokenizers import RULES, byte_level
 from tests.support.gguf_files import BYTE_TOKENIZER, CHATML, spaced_tokenizer, write_gguf
 from tests.support.gguf_texts import TEXTS
 
@@ -36,6 +36,51 @@ def test_text_comes_back_as_it_went_in(tmp_path, kind):
 def test_no_pre_tokenizer_loses_text(tmp_path, name):
     tokenizer = tokenizer_of(tmp_path, BYTE_TOKENIZER, pre=name, add_bos_token=False)
     assert tokenizer.decode(tokenizer.encode(Text("".join(TEXTS)), 9999)) == "".join(TEXTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("deepseek-llm", ["I", "'", "m", " camelCase", " ", "12345", "中文", "x", "!?", "  "]),
+        ("kimi-k2", ["I'm", " camelCase", " ", "123", "45", "中文", "x", "!?", "  "]),
+    ],
+)
+def test_the_words_of_a_pre_tokenizer(name, words):
+    text = "".join(words)
+    assert [text[start:end] for _, (start, end) in byte_level(RULES[name]).pre_tokenize_str(text)] == words
+
+
+@pytest.mark.parametrize(
+    ("architecture", "stated"),
+    [
+        ("gemma3", KINDS["llama"]),
+        ("gemma4", KINDS["gemma4"] | {"tokenizer.ggml.model": "llama", "tokenizer.ggml.pre": "gemma4"}),
+        ("gemma3", KINDS["gemma4"] | {"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "default"}),
+    ],
+)
+def test_gemmas_tokenizer_as_ollama_states_it(tmp_path, architecture, stated):
+    # Ollama's scores for a vocabulary from tokenizer.json are the ids, and so in the wrong order.
+    scores = {"tokenizer.ggml.scores": list(map(float, range(len(stated["tokenizer.ggml.tokens"]))))}
+    stated = stated | scores if "tokenizer.ggml.merges" in stated else stated
+    tokenizer = load_tokenizer(write_gguf(tmp_path / "gemma.gguf", stated, architecture=architecture))
+    assert spelled(tokenizer, tokenizer.encode(Text("the  the"), 99)) == ["<s>", "t", "he", "▁", "▁the"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "last_token", "meant"),
+    [
+        ("gptoss", "x1", "gpt-4o"),
+        ("mistral3", "x1", "tekken"),
+        ("lfm2", "x1", "lfm2"),
+        ("llama", "<|start_header_id|>", "llama-bpe"),
+        ("llama", "x<|start_header_id|>", "default"),
+    ],
+)
+def test_the_pre_tokenizer_that_ollama_calls_default(tmp_path, architecture, last_token, meant):
+    tokens = [*BYTE_TOKENIZER["tokenizer.ggml.tokens"][:-1], last_token]
+    stated = BYTE_TOKENIZER | {"tokenizer.ggml.pre": "default", "tokenizer.ggml.tokens": tokens}
+    file = write_gguf(tmp_path / "vocabulary.gguf", stated, architecture=architecture)
+    assert open_checkpoint(str(file)).vocabulary.option("pre", "") == meant
 
 
 @pytest.mark.parametrize("kind", KINDS)
