@@ -44,9 +44,12 @@ class Constraints:
     """Compiling lets other threads run, and may take a second: use one."""
 
     def __init__(self, token_bytes: TokenBytes, size: int, end_tokens: Collection[int]) -> None:
-        ends = sorted(id for id in end_tokens if id < size)
+        self._token_bytes = token_bytes
+        self._size = size
+        self._ends = sorted(id for id in end_tokens if id < size)
         self._control_ids = token_bytes.control_ids
-        self._vocabulary = LLTokenizer(TokenizerWrapper(_Vocabulary(token_bytes, size, ends)), None, ends or None)
+        self._vocabulary: LLTokenizer | None = None
+        self._indexing = threading.Lock()
         self._compiled = lru_cache(_REMEMBERED)(self._compile)
         self._copying = threading.Lock()  # a matcher may be in one thread's hands at a time
 
@@ -73,9 +76,17 @@ class Constraints:
         return GrammarConstraint(matcher, next(demands_of(sampling))[0])
 
     def _compile(self, grammar: str) -> tuple[LLMatcher, str | None]:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._indexed_vocabulary(), grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # some faults show only now
         return matcher, _cause(matcher) if matcher.is_error() else None
+
+    def _indexed_vocabulary(self) -> LLTokenizer:
+        """It is made for the first grammar: a large one would add a second to every start, and many need none."""
+        with self._indexing:
+            if self._vocabulary is None:
+                tokens = TokenizerWrapper(_Vocabulary(self._token_bytes, self._size, self._ends))
+                self._vocabulary = LLTokenizer(tokens, None, self._ends or None)
+            return self._vocabulary
 
 
 class _Vocabulary:

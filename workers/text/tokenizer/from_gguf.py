@@ -2,7 +2,11 @@
 
 import logging
 import re
+from bisect import bisect_right
+from itertools import compress
+from operator import itemgetter
 
+import numpy as np
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from muster.common.errors import SetupError, excerpt, first_line
@@ -15,6 +19,7 @@ from muster.workers.text.tokenizer.pre_tokenizers import RULES, byte_level
 logger = logging.getLogger(__name__)
 
 _ADDED = (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED)
+_LONGEST_TOKEN = 256  # that merges are derived for
 _PADDING = re.compile(r"\[PAD[0-9]+\]")
 _OTHER_TOKENIZER = "Give the original model's tokenizer with --tokenizer-path."
 _TEMPLATE_VARIABLES = {"bos": "bos_token", "eos": "eos_token", "unknown": "unk_token", "padding": "pad_token"}
@@ -26,10 +31,11 @@ def tokenizer_from_gguf(checkpoint: GgufCheckpoint) -> tuple[Tokenizer, Tokenize
     if build is None:
         raise SetupError(f"{name} has the unknown kind of tokenizer {excerpt(vocabulary.model)}. {_OTHER_TOKENIZER}")
     # Without the padding, the vocabulary has the original model's fingerprint, so replies fail over between the two.
+    fillers = (TokenType.UNUSED, TokenType.USER_DEFINED)
     ids = {
         token: id
         for id, (token, kind) in enumerate(zip(vocabulary.tokens, vocabulary.types, strict=True))
-        if token and not (kind in (TokenType.UNUSED, TokenType.USER_DEFINED) and _PADDING.fullmatch(token))
+        if token and not (kind in fillers and _PADDING.fullmatch(token))
     }
     try:
         tokenizer, adds_start_token = build(vocabulary, ids)
@@ -65,19 +71,31 @@ def _byte_level_bpe(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokeni
 
 
 def _sentencepiece(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
-    """SentencePiece joins the neighbours whose token scores best, leftmost first: BPE, with merges by score."""
-    scores, types, ranked = vocabulary.scores(), vocabulary.types, []
-    for token, id in ids.items():
-        if types[id] in (TokenType.NORMAL, TokenType.UNUSED) and len(token) <= 256:
-            # Among equal scores, as runs of spaces have, the longer left part was begun further left.
-            ranked += [
-                (-scores[id], -cut, token[:cut], token[cut:])
-                for cut in range(1, len(token))
-                if token[:cut] in ids and token[cut:] in ids
-            ]
-    merges = [(left, right) for _, _, left, right in sorted(ranked)]
+    merges = _merges_by_score(vocabulary, ids)
     tokenizer = _with_spaces_spelled(ids, merges, vocabulary.option("add_space_prefix", True))
     return tokenizer, vocabulary.option("add_bos_token", True)
+
+
+def _merges_by_score(vocabulary: Vocabulary, ids: dict[str, int]) -> list[tuple[str, str]]:
+    """SentencePiece joins the neighbours whose token scores best, leftmost first: BPE, with merges by score.
+
+    Gemma's tokens have over a million places to cut, so the loops over them are the interpreter's own.
+    """
+    types, joinable = vocabulary.types, (TokenType.NORMAL, TokenType.UNUSED)
+    tokens = sorted((token for token, id in ids.items() if types[id] in joinable), key=len)
+    lengths, scores = list(map(len, tokens)), np.array(vocabulary.scores())[list(map(ids.__getitem__, tokens))]
+    merges: list[tuple[str, str]] = []
+    merge_scores, end = [scores[:0]], bisect_right(lengths, _LONGEST_TOKEN)
+    # Among equal scores, as runs of spaces have, the longer left part was begun further left.
+    for cut in reversed(range(1, _LONGEST_TOKEN)):
+        longer = slice(bisect_right(lengths, cut), end)
+        lefts = list(map(itemgetter(slice(cut)), tokens[longer]))
+        has_left = list(map(ids.__contains__, lefts))
+        rights = list(map(itemgetter(slice(cut, None)), compress(tokens[longer], has_left)))
+        has_both = list(map(ids.__contains__, rights))
+        merges += compress(zip(compress(lefts, has_left), rights, strict=True), has_both)
+        merge_scores.append(scores[longer][np.array(has_left, bool)][np.array(has_both, bool)])
+    return list(map(merges.__getitem__, np.argsort(-np.concatenate(merge_scores), kind="stable").tolist()))
 
 
 def _gemma4(vocabulary: Vocabulary, ids: dict[str, int]) -> tuple[Tokenizer, bool]:
