@@ -18,6 +18,8 @@ class ReferenceRequest(Struct, frozen=True):
     trust_remote_code: bool
     long_prompts: list[int]  # in tokens: one for each length that some worker takes
     as_chats: bool  # too, for a worker that takes no text prompt
+    as_texts: bool  # some worker takes a text prompt, and no token ids
+    is_exact: bool  # some worker takes token ids, and computes in float32
     result_file: str
 
 
@@ -34,6 +36,7 @@ class Case(Struct):
     text: str
     ids: list[int]
     is_chat: bool = False  # the text is a user's message
+    is_untied: bool = False  # `ids` lack the text's tokens at which experts tie
     positions: list[Position] = []  # from the prompt's second token to the end of the greedy reply
     vector: list[float] = []  # an embedding, or one score
 

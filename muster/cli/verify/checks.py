@@ -3,7 +3,7 @@
 import math
 import re
 import statistics
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -35,6 +35,10 @@ TOLERANCES = {
     "int8": Tolerance(0.3, 3.0, 0.1),
     "int4": Tolerance(1.5, 12.0, 0.5),
 }
+
+
+def takes_ids(features: Iterable[str]) -> bool:
+    return _FOR_TEACHER_FORCING.issubset(features)
 
 
 def tolerance_for(precision: str, reference: Reference) -> Tolerance:
@@ -81,7 +85,7 @@ class Checker:
             finding.distance = await self._distance(case)
             finding.passed = finding.distance <= tolerance.distance
             return finding
-        await (self._by_ids if self._features >= _FOR_TEACHER_FORCING else self._by_text)(case, finding)
+        await (self._by_ids if takes_ids(self._features) else self._by_text)(case, finding)
         measured = filter(None, (finding.prompt_logprobs, finding.reply_logprobs))
         is_close = all(each.mean <= tolerance.mean and each.largest <= tolerance.largest for each in measured)
         finding.passed = is_close and finding.margin <= tolerance.largest / 2

@@ -12,7 +12,7 @@ import httpx
 import msgspec
 
 from muster.cli.verify.cases import REPLY_TOKENS, Reference, ReferenceRequest, Written
-from muster.cli.verify.checks import Checker, Finding, Tolerance, tolerance_for
+from muster.cli.verify.checks import Checker, Finding, Tolerance, takes_ids, tolerance_for
 from muster.cli.verify.report import Verdict, print_json, print_table
 from muster.client import NO_READ_TIMEOUT, Json, admin_client, json_of
 from muster.common.errors import RequestError, SetupError
@@ -40,8 +40,7 @@ async def verify(model: str, flags: VerifyFlags, client: ClientFlags) -> list[st
     """The names of the workers that do not agree."""
     async with admin_client(client) as http:
         workers = await _live_workers(http, model)
-        lengths = sorted({_longest_prompt(worker, flags) for worker in workers})
-        reference = await _ask_reference(model, flags, lengths, any(map(_only_chats, workers)))
+        reference = await _ask_reference(model, flags, workers)
         verdicts = []
         for worker in workers:
             logger.info("Checking worker %s.", worker["name"])
@@ -75,12 +74,22 @@ def _longest_prompt(worker: Json, flags: VerifyFlags) -> int:
     return min(flags.max_prompt_tokens, context - reply) if context else flags.max_prompt_tokens
 
 
-async def _ask_reference(model: str, flags: VerifyFlags, lengths: list[int], as_chats: bool) -> Reference:
+async def _ask_reference(model: str, flags: VerifyFlags, workers: list[Json]) -> Reference:
     logger.info("Running the reference on this machine's CPU.")
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "reference")
         order = ReferenceRequest(
-            flags.model_path or model, flags.revision, flags.trust_remote_code, lengths, as_chats, str(result)
+            flags.model_path or model,
+            flags.revision,
+            flags.trust_remote_code,
+            long_prompts=sorted({_longest_prompt(worker, flags) for worker in workers}),
+            as_chats=any(map(_only_chats, workers)),
+            as_texts=not all(takes_ids(worker["features"]) or _only_chats(worker) for worker in workers),
+            is_exact=any(
+                takes_ids(worker["features"]) and (worker["precision"] or flags.attached_precision) == "float32"
+                for worker in workers
+            ),
+            result_file=str(result),
         )
         async with child_process("muster.cli.verify.reference:main", order) as child:
             try:
@@ -102,6 +111,7 @@ async def _findings(
 
     checker = Checker(post, worker["features"], tolerance, reference)
     cases = [case for case in reference.cases if case.vector or case.is_chat == _only_chats(worker)]
+    cases = [case for case in cases if takes_ids(worker["features"]) or not case.is_untied]
     # Of the long ones, which come shortest first, this keeps the last that fits.
     for case in {case.name: case for case in cases if len(case.ids) <= longest}.values():
         try:

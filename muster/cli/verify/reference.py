@@ -9,10 +9,12 @@ from msgspec.structs import replace
 
 from muster.cli.verify.cases import REPLY_TOKENS, Case, Reference, ReferenceRequest, Written, cases_for
 from muster.cli.verify.with_llama_cpp import PROGRAM, score_with_llama_cpp
+from muster.common.errors import SetupError
 from muster.common.process.children import SendEvent
 from muster.common.protocol.generation import Text
 from muster.workers.backends.pooling.config import is_encoder
 from muster.workers.checkpoints.checkpoint import Checkpoint
+from muster.workers.checkpoints.gguf_checkpoint import GgufCheckpoint
 from muster.workers.checkpoints.sizes import stated_sizes
 from muster.workers.checkpoints.sources import open_model
 from muster.workers.settings import ModelSettings
@@ -48,7 +50,7 @@ def _generate(order: ReferenceRequest, checkpoint: Checkpoint) -> Reference:
     cases = cases_for(order, lambda text: tokenizer.encode(Text(text), _ANY_LENGTH), room)
     if order.as_chats and tokenizer.chat_template:
         cases += (replace(case, is_chat=True) for case in cases_for(order, chat_ids, room))
-    _score(order, checkpoint, cases)
+    cases = _scored(order, checkpoint, cases)
     listed = (id for case in cases for position in case.positions[-REPLY_TOKENS:] for id in position.logprobs)
     defaults = ModelDefaults(checkpoint.generation_config, checkpoint.config, tokenizer.end_token_id)
     tensors = checkpoint.headers().tensors
@@ -60,10 +62,12 @@ def _generate(order: ReferenceRequest, checkpoint: Checkpoint) -> Reference:
     )
 
 
-def _score(order: ReferenceRequest, checkpoint: Checkpoint, cases: list[Case]) -> None:
+def _scored(order: ReferenceRequest, checkpoint: Checkpoint, cases: list[Case]) -> list[Case]:
+    if isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_ollamas_own:
+        raise SetupError(f"No reference reads Ollama's layout of {checkpoint.name}. Name the original model.")
     if checkpoint.format == "gguf" and shutil.which(PROGRAM):
         asyncio.run(score_with_llama_cpp(checkpoint.weight_files()[0], cases))
-    else:
-        from muster.cli.verify.with_transformers import score_with_transformers  # seconds of imports
+        return cases
+    from muster.cli.verify.with_transformers import score_with_transformers  # seconds of imports
 
-        score_with_transformers(order, checkpoint, cases)
+    return score_with_transformers(order, checkpoint, cases)

@@ -1,11 +1,13 @@
 """The reference for safetensors: plain transformers in float32 on the CPU, with none of our engine."""
 
+import copy
 import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import transformers
+from msgspec.structs import replace
 from torch.nn.utils import parametrize
 
 from muster.cli.verify import prompts
@@ -22,17 +24,35 @@ from muster.workers.checkpoints.checkpoint import Checkpoint
 from muster.workers.text.tokenizer.with_transformers import read_tokenizer
 
 _CHUNK_TOKENS = 512  # a whole prompt's logits would take gigabytes
+_UNTIED_CHUNK_TOKENS = 64  # a chunk is run again for each tie in it
+_MOST_LEFT_OUT = 0.2  # of a prompt
+_CACHE_NAMES = ("cache", "past_key_values")  # the second in a model's own code
 _TIE = 1e-5  # of the largest score: what float32 sums in another order may change
 _FLOAT32_SHARE = 0.5  # of the free memory
 
 
 @torch.inference_mode()
-def score_with_transformers(order: ReferenceRequest, checkpoint: Checkpoint, cases: list[Case]) -> None:
-    """Fills in their positions."""
+def score_with_transformers(order: ReferenceRequest, checkpoint: Checkpoint, cases: list[Case]) -> list[Case]:
+    """The cases with their positions."""
     model = _load_gguf(checkpoint) if checkpoint.format == "gguf" else _load(checkpoint, order.trust_remote_code)
-    keeps_cache = "past_key_values" in inspect.signature(model.forward).parameters
+    if (cache_name := _cache_name(model)) is None:
+        return [replace(case, positions=list(_at_once(model, case.ids))) for case in cases]
+    scored = []
     for case in cases:
-        case.positions = list((_in_chunks if keeps_cache else _at_once)(model, case.ids))
+        first = _in_chunks(model, cache_name, case, leaves_out_ties=order.is_exact and not case.is_chat)
+        if first.is_untied and order.as_texts:
+            scored.append(_in_chunks(model, cache_name, case, leaves_out_ties=False))
+        scored.append(first)
+    return scored
+
+
+def _cache_name(model: Any) -> str | None:
+    """None for a model that scores a prompt otherwise in chunks than in one pass."""
+    rope = getattr(model.config.get_text_config(decoder=True), "rope_parameters", None) or {}
+    # These change their frequencies with the length; the first kind of Mamba layer starts afresh at each chunk.
+    if rope.get("rope_type") in ("longrope", "dynamic") or any(hasattr(part, "dt_proj") for part in model.modules()):
+        return None
+    return next(filter(inspect.signature(model.forward).parameters.__contains__, _CACHE_NAMES), None)
 
 
 def _load(checkpoint: Checkpoint, trusted: bool) -> Any:
@@ -71,33 +91,55 @@ class _RouterTies(torch.overrides.TorchFunctionMode):
     def __init__(self, tokens: int) -> None:
         super().__init__()
         self.tied = torch.zeros(tokens, dtype=torch.bool)
+        self.has_router = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         if function in (torch.topk, torch.Tensor.topk) and args[0].shape[:-1].numel() == len(self.tied):
             scores, chosen = args[0].reshape(len(self.tied), -1), result.values.shape[-1]  # [tokens, experts]
             if chosen < scores.shape[1]:
+                self.has_router = True
                 best = scores.topk(chosen + 1).values
                 self.tied |= best[:, -2] - best[:, -1] < _TIE * best.abs().amax(dim=1)
         return result
 
 
-def _in_chunks(model: Any, prompt: list[int]) -> Iterator[Position]:
-    """The prompt's positions, then those of the greedy reply."""
-    ids, done, cache = list(prompt), 0, None
-    while done < len(prompt) + REPLY_TOKENS - 1:
-        chunk = ids[done : done + _CHUNK_TOKENS]
+def _in_chunks(model: Any, cache_name: str, case: Case, *, leaves_out_ties: bool) -> Case:
+    """Scores the prompt, and then the greedy reply.
+
+    Where experts tie, a sound worker may choose the other, and then differs at every later token too, which attends to
+    that one. So for an exact comparison such tokens are taken out of the prompt, which is only some text.
+    """
+    ids, length, positions, cache = list(case.ids), len(case.ids), list[Position](), None
+    shortest = max(2, (1 - _MOST_LEFT_OUT) * length)
+    last: tuple[torch.Tensor, bool] | None = None  # its position waits until the next token is settled
+    done = 0
+    while done < length + REPLY_TOKENS - 1:
+        may_leave_out = leaves_out_ties and done < length - 1 and length - 1 >= shortest
+        chunk = ids[done : done + (_UNTIED_CHUNK_TOKENS if may_leave_out else _CHUNK_TOKENS)]
+        before = copy.deepcopy(cache) if may_leave_out else None
         with _RouterTies(len(chunk)) as ties:
-            output = model(torch.tensor([chunk]), past_key_values=cache, use_cache=True)
-        logits, cache = output.logits[0], output.past_key_values
-        if done + len(logits) == len(ids):
+            output = model(torch.tensor([chunk]), **{cache_name: cache}, use_cache=True)
+        leaves_out_ties &= ties.has_router
+        tied = ties.tied.tolist()
+        if may_leave_out and any(tied):
+            del ids[done + tied.index(True)]
+            length, cache = length - 1, before
+            continue
+        logits, cache = output.logits[0], next(output[name] for name in _CACHE_NAMES if name in output)
+        if last:
+            positions += _positions(last[0], chunk[:1], [last[1]])
+        positions += _positions(logits[:-1], chunk[1:], tied[:-1])
+        last, done = (logits[-1:].clone(), tied[-1]), done + len(chunk)
+        if done == len(ids):
             ids.append(int(logits[-1].argmax()))
-        yield from _positions(logits, ids[done + 1 : done + 1 + len(logits)], ties.tied.tolist())
-        done += len(logits)
+    assert last
+    positions += _positions(last[0], ids[-1:], [last[1]])
+    return replace(case, ids=ids[:length], positions=positions, is_untied=length < len(case.ids))
 
 
 def _at_once(model: Any, prompt: list[int]) -> Iterator[Position]:
-    """Scores a prompt in one pass, for a state-space model, whose cache takes one token at a time."""
+    """Scores a prompt in one pass."""
     model.generation_config = transformers.GenerationConfig()  # no penalty or end token of the model's own
     ids = torch.tensor([prompt])
     ids = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=REPLY_TOKENS, do_sample=False)
@@ -111,7 +153,9 @@ def _at_once(model: Any, prompt: list[int]) -> Iterator[Position]:
 def _positions(logits: torch.Tensor, following: list[int], tied: list[bool]) -> Iterator[Position]:
     """`logits` is [tokens, vocabulary]."""
     logprobs = logits.log_softmax(-1)
-    listed = torch.cat([logprobs.topk(min(LISTED, logits.shape[1])).indices, torch.tensor(following)[:, None]], dim=1)
+    listed = torch.cat(
+        [logprobs.topk(min(LISTED, logits.shape[1])).indices, torch.tensor(following).long()[:, None]], 1
+    )
     for ids, values, is_tied in zip(listed.tolist(), logprobs.gather(1, listed).tolist(), tied, strict=True):
         yield Position(ids[-1], dict(zip(ids, values, strict=True)), is_tied)
 
