@@ -13,10 +13,13 @@ from muster.common.cache_pools import (
 )
 from muster.common.errors import SetupError
 from muster.common.sizes import readable_size
+from muster.workers.engine.cache.snapshots import FEWEST_SAVED
 from muster.workers.settings import DEFAULT_LIMIT, EngineSettings
 
 _FEWEST_TOKENS = 256
 _MOST_SNAPSHOTS = 32  # state slots beyond one for each running sequence
+_STATE_BYTES_A_BLOCK = 2 << 20  # a snapshot's memory must save a block's work for each so many bytes...
+_LATEST_FIRST_SNAPSHOT = 8  # ...but this many blocks are worth any
 _STATE_SHARE = 0.5  # of the cache's memory, at most
 
 
@@ -26,6 +29,7 @@ class CacheLayout(NamedTuple):
     window: int | None = None  # in tokens
     window_blocks: int = 0  # with block 0, which stands for every block behind the window and is never written
     state_slots: int = 0  # 0 for a model without recurrent layers
+    first_snapshot: int = FEWEST_SAVED  # in blocks; a shorter prefix is computed again
 
     @classmethod
     def of_tokens(
@@ -55,6 +59,11 @@ class CacheCosts(NamedTuple):
         """What the smallest useful cache takes."""
         smallest = CacheLayout.of_tokens(_FEWEST_TOKENS, window=self.window)
         return self.bytes_of(smallest._replace(state_slots=FEWEST_STATE_SLOTS))
+
+    @property
+    def first_snapshot(self) -> int:
+        """Large states are not kept for short chats, which would evict those of long ones."""
+        return min(max(self.state_bytes // _STATE_BYTES_A_BLOCK, FEWEST_SAVED), _LATEST_FIRST_SNAPSHOT)
 
     def bytes_of(self, layout: CacheLayout) -> int:
         paged = layout.blocks * self.token_bytes + layout.window_blocks * self.window_token_bytes
@@ -101,7 +110,7 @@ def plan_cache(
         state_slots = min(state_slots, affordable)
 
     def layout_of(tokens: int) -> CacheLayout:
-        return paged_layout(tokens)._replace(state_slots=state_slots)
+        return paged_layout(tokens)._replace(state_slots=state_slots, first_snapshot=costs.first_snapshot)
 
     def most_tokens(wanted: int, size: int) -> int:
         blocks = range(1, -(-wanted // BLOCK_SIZE) + 1)
