@@ -3,6 +3,9 @@
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
+import pytest
+
 from tests.support.gguf_files import write_llama
 from tests.support.processes import wait_for
 
@@ -16,7 +19,7 @@ REQUESTS = [
 
 def test_no_reply_changes_when_a_stage_or_the_head_is_lost(site):
     model = write_llama(site.folder / "model.gguf", layers=4)
-    site.start_controller()
+    site.start_controller("--queue-timeout", 5)
     site.join("whole", "--model-path", model, "--model-names", "whole", "--threads", 1, backend="cpu")
     machines = {name: site.join(name, "--threads", 1, backend="cpu") for name in ("a", "b", "c")}
     site.until_machines("whole", *machines)
@@ -42,6 +45,12 @@ def test_no_reply_changes_when_a_stage_or_the_head_is_lost(site):
         count = len(answered) + 2 * len(REQUESTS)
         wait_for(lambda: len(answered) > count or any(caller.done() for caller in callers))
 
+    frozen = None
+
+    def freeze():
+        nonlocal frozen
+        (frozen := holder(1)).signal_all(signal.SIGSTOP)
+
     with ThreadPoolExecutor() as pool:
         callers = [pool.submit(keep_asking, number) for number in range(len(REQUESTS))]
         try:
@@ -49,7 +58,7 @@ def test_no_reply_changes_when_a_stage_or_the_head_is_lost(site):
             for strike in (
                 lambda: holder(1).family()[1].kill(),
                 lambda: holder(0).family()[1].kill(),
-                lambda: holder(1).signal_all(signal.SIGSTOP),  # the spare machine takes its layers
+                freeze,  # the spare machine takes its layers
                 lambda: holder(1).process.send_signal(signal.SIGTERM),  # the head's machine is the only one left
             ):
                 strike()
@@ -58,3 +67,15 @@ def test_no_reply_changes_when_a_stage_or_the_head_is_lost(site):
             is_done = True
     for caller in callers:
         caller.result()
+
+    # With nowhere to go, callers are told so. The model comes back with the frozen machine.
+    last = holder(0)
+    stream = create(model="split", prompt="Hi", max_tokens=2000, n=4, logit_bias={"2": -100}, stream=True)
+    next(stream)
+    last.signal_all(signal.SIGKILL)
+    with pytest.raises(openai.APIError, match="No worker could take the request within 5 s"):
+        list(stream)
+    assert site.ask("split").status_code == 503
+    frozen.signal_all(signal.SIGCONT)
+    wait_for(lambda: site.model("split")["state"] == "ready")
+    assert reply("split", REQUESTS[0]) == expected[0]
