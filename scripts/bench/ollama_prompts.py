@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import replace
 from ollama_store import Ollama, ollama
 from templates import Trial
 
@@ -56,6 +57,7 @@ CHATS = {
     "a call": Chat([SYSTEM, ASKED, *EXCHANGE]),
     "an earlier call": Chat([SYSTEM, ASKED, *EXCHANGE, ANSWER, ASKED]),
     "tools": Chat([SYSTEM, ASKED], TOOLS),
+    "tools later": Chat([SYSTEM, ASKED, ANSWER, Message("user", "Snow?"), *EXCHANGE], TOOLS),
 }
 # A built-in template: the maker's, and the chats that differ by design.
 MAKERS = {
@@ -64,6 +66,8 @@ MAKERS = {
     "gpt_oss": ("openai-gpt-oss-120b", set()),
     "lfm2": ("LFM2.5-Instruct", set()),
     "mistral": ("mistralai-Ministral-3-14B-Reasoning-2512", {"one turn"}),  # its default system message
+    "mistral_call_id": ("Mistral-Small-3.2-24B-Instruct-2506", {"one turn"}),
+    "mistral_list": ("mistralai-Mistral-Nemo-Instruct-2407", set()),  # Small 3.1's own template has no tools
     "qwen3_5": ("Qwen3.5-4B", {"tools"}),  # Muster's words describe them
     "qwen3_coder": ("Qwen3-Coder", {"tools"}),
     "chatml": ("Qwen-Qwen2.5-7B-Instruct", {"one turn", "tools"}),
@@ -86,10 +90,13 @@ def against_makers(folder: Path) -> Iterator[str]:
         ours = Trial(built_in_template(name))
         theirs = Trial((folder / f"{file}.jinja").read_text(encoding="utf-8").replace("eos_token", "'</s>'"))
         yield from (f"{name}: {fault}" for fault in ours.faults())
-        compared = [chat for chat in CHATS if chat not in by_design]
+        compared = [chat for chat in CHATS if chat not in by_design and chat.removesuffix(" later") not in by_design]
         for chat in compared:
-            expected = LLAMA_DATES.sub("", theirs.processor.as_text(CHATS[chat]) or "")
-            if (own := ours.processor.as_text(CHATS[chat])) != expected:
+            asked = CHATS[chat]
+            if "Nemo" in file:  # it is older than [SYSTEM_PROMPT]
+                asked = replace(asked, messages=[message for message in asked.messages if message != SYSTEM])
+            expected = LLAMA_DATES.sub("", theirs.processor.as_text(asked) or "")
+            if (own := ours.processor.as_text(asked)) != expected:
                 yield f"{name}, {chat}:\n  ours   {own!r}\n  theirs {expected!r}"
         print(f"{name}: compared with {file} on {len(compared)} chats")
 

@@ -72,6 +72,18 @@ class GgufCheckpoint(Checkpoint):
         return read_modelfile(self)
 
     @property
+    def needs_built_in_template(self) -> bool:
+        return bool(self.modelfile.chat_format) and not self.metadata.get("tokenizer.chat_template")
+
+    @property
+    def stops(self) -> list[str]:
+        """Those of its Modelfile that suit the chat template in use."""
+        if not self.needs_built_in_template:
+            return self.modelfile.stops_under_jinja()
+        ends = self.vocabulary.end_ids() if "tokenizer.ggml.tokens" in self.metadata else []
+        return self.modelfile.stops_under_built_in([self.vocabulary.tokens[id] for id in ends])
+
+    @property
     def config(self) -> dict[str, Any]:
         """Under the one key `gguf`, what a family needs to work out a config.json, as JSON values."""
         metadata = {key: value for key, value in self.metadata.items() if not key.startswith("tokenizer.")}
@@ -85,7 +97,7 @@ class GgufCheckpoint(Checkpoint):
     @property
     def generation_config(self) -> dict[str, Any]:
         modelfile = self.modelfile
-        config: dict[str, Any] = {"modelfile_system": modelfile.system, "modelfile_stops": modelfile.stops}
+        config: dict[str, Any] = {"modelfile_system": modelfile.system, "modelfile_stops": self.stops}
         for name, in_gguf, in_ollama in _SAMPLING_NAMES:
             value = modelfile.parameters.get(in_ollama, self.metadata.get(f"general.sampling.{in_gguf}"))
             # GGUF's floats have 32 bits, in which 0.6 is 0.6000000238.

@@ -1,5 +1,6 @@
 """What an Ollama model's Modelfile adds to its GGUF file."""
 
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from muster.common.errors import SetupError
@@ -19,10 +20,21 @@ _RENDERERS = {
 _SIGNS_IN_TEMPLATES = {
     "<start_of_turn>model\n": "gemma3",
     "<|start|>assistant": "gpt_oss",
-    "[SYSTEM_PROMPT]": "mistral",
+    "[CALL_ID]": "mistral_call_id",
+    "[ARGS]": "mistral",
+    "[SYSTEM_PROMPT]": "mistral_list",
     "<|start_header_id|>assistant<|end_header_id|>\n": "llama3",
     "<|im_start|>assistant\n": "chatml",
 }
+# What the built-in formats write in the middle of a reply. No stop string may be part of these.
+_WITHIN_REPLIES = (
+    "<|end|><|start|>assistant<|channel|>analysis<|message|>",
+    "<|end|><|start|>assistant<|channel|>commentary<|message|>",
+    "<|end|><|start|>assistant<|channel|>final<|message|>",
+    *("<|constrain|>", "<|python_tag|>", "<think>", "</think>", "<tool_call>", "</tool_call>"),
+    *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_call_start|>", "<|tool_call_end|>"),
+)
 
 
 class Modelfile(NamedTuple):
@@ -38,12 +50,20 @@ class Modelfile(NamedTuple):
             return _RENDERERS.get(self.renderer)
         return next((name for sign, name in _SIGNS_IN_TEMPLATES.items() if sign in self.template), None)
 
+    def stops_under_jinja(self) -> list[str]:
+        """Without those that are part of the Go template. Under the file's own, a reply may well begin with them."""
+        return [stop for stop in self._stops if stop not in self.template]
+
+    def stops_under_built_in(self, end_tokens: Collection[str]) -> list[str]:
+        """An old file may not know the end of a turn as a token, and then only these end a reply."""
+        others = (stop for stop in self._stops if stop not in end_tokens)
+        return [stop for stop in others if not any(stop in markup for markup in _WITHIN_REPLIES)]
+
     @property
-    def stops(self) -> list[str]:
-        """Without those that are part of the template. Under another one, a reply may well begin with them."""
+    def _stops(self) -> list[str]:
         listed = self.parameters.get("stop")
         listed = listed if isinstance(listed, list) else [listed]
-        return [stop for stop in listed if isinstance(stop, str) and stop not in self.template]
+        return [stop for stop in listed if isinstance(stop, str)]
 
 
 def read_modelfile(checkpoint: Checkpoint) -> Modelfile:

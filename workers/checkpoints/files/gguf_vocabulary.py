@@ -16,6 +16,7 @@ _END_TOKENS = frozenset(
     | {"<end_of_turn>", "<end_of_utterance>", "<eos>", "<turn|>", "<|tool_response>", "<|return|>", "<|call|>"}
     | {"[EOT]", "[EOS]", "[e~[", "<\uff5cend▁of▁sentence\uff5c>"}
 )
+_GEMMA_TURNS = ("<start_of_turn>", "<end_of_turn>")  # Ollama's first Gemma 3 files call them ordinary text
 _SENTENCEPIECE_IDS = {"unknown": 0, "bos": 1, "eos": 2}
 
 
@@ -37,6 +38,9 @@ class Vocabulary:
         if not self.tokens:
             raise SetupError(f"{name} holds no tokenizer. Give the original model's with --tokenizer-path.")
         self.types: list[int] = self._for_each_token("token_type", int, TokenType.NORMAL)
+        if metadata.get("general.architecture") == "gemma3":
+            for token in filter(self.tokens.__contains__, _GEMMA_TURNS):
+                self.types[self.tokens.index(token)] = TokenType.CONTROL
 
     def option(self, key: str, default: Option) -> Option:
         if not isinstance(value := self._metadata.get(f"tokenizer.ggml.{key}", default), type(default)):

@@ -84,6 +84,22 @@ def test_a_file_without_a_template_chats_in_the_format_of_its_modelfile(add, mod
             '{"at": "Oslo"}<|call|><|start|>functions.sky to=assistant<|channel|>commentary<|message|>"Dry"<|end|>',
         ),
         (
+            {"template": "[SYSTEM_PROMPT][TOOL_CALLS][ARGS]"},
+            "[/AVAILABLE_TOOLS][INST]Rain?",
+            '[TOOL_CALLS]sky[ARGS]{"at": "Oslo"}</s>[TOOL_RESULTS]Dry[/TOOL_RESULTS]',
+        ),
+        (
+            {"template": "[SYSTEM_PROMPT][TOOL_CALLS][CALL_ID][ARGS]"},
+            "[/AVAILABLE_TOOLS][INST]Rain?",
+            '[TOOL_CALLS]sky[CALL_ID]abcdefghi[ARGS]{"at": "Oslo"}</s>[TOOL_RESULTS]abcdefghi[TOOL_CONTENT]Dry[/',
+        ),
+        (
+            {"template": "[SYSTEM_PROMPT][TOOL_CALLS]"},
+            "[/AVAILABLE_TOOLS][INST]Rain?",
+            '[TOOL_CALLS][{"name": "sky", "arguments": {"at": "Oslo"}, "id": "abcdefghi"}]</s>'
+            '[TOOL_RESULTS]{"content": Dry, "call_id": "abcdefghi"}[/TOOL_RESULTS]',
+        ),
+        (
             {"renderer": "qwen3.5"},
             "<function=function name>",
             "<parameter=at>\nOslo\n</parameter>\n</function>\n</tool_call><|im_end|>\n<|im_start|>user\n<tool_response>",
@@ -94,6 +110,29 @@ def test_tools_and_calls_are_in_the_models_own_format(add, modelfile, tool, exch
     add(**modelfile)
     text, _ = prepared(Chat(EXCHANGE, TOOLS))
     assert tool in text and exchange in text
+
+
+@pytest.mark.parametrize("template", ["[SYSTEM_PROMPT]", "[SYSTEM_PROMPT][CALL_ID]"])
+def test_mistral_small_is_given_ids_of_nine_characters(add, template):
+    add(template=template)
+    call = Message("assistant", "", tool_calls=(ToolCall("call_0123456789", "sky", "{}"),))
+    text, _ = prepared(Chat([ASKED, call, Message("tool", "Dry", tool_call_id="call_0123456789")], TOOLS))
+    assert "[TOOL_RESULTS]" in text and "call_0123456789" not in text
+
+
+@pytest.mark.parametrize(
+    ("modelfile", "listed", "kept"),
+    [
+        ({"template": GO_CHATML}, ["<|im_end|>", "<|im_start|>"], ["<|im_start|>"]),  # the first is an end token
+        ({"template": "<start_of_turn>model\n<end_of_turn>"}, ["<end_of_turn>"], ["<end_of_turn>"]),  # and this is not
+        ({"template": "<|end|><|start|>assistant<|message|>"}, ["<|end|>", "<|start|>", "<|message|>", ""], []),
+        ({"template": f"{GO_CHATML}<think>"}, ["<think>", "Polly"], ["Polly"]),
+        ({"template": GO_CHATML, "jinja": "{{ messages[0].content }}"}, ["<|im_start|>", "Polly"], ["Polly"]),
+    ],
+)
+def test_stops_end_a_turn_and_never_cut_a_replys_own_markup(add, modelfile, listed, kept):
+    add(**modelfile, params=json.dumps({"stop": listed}))
+    assert list(prepared(Chat([ASKED]))[1].stop) == kept
 
 
 def test_the_files_template_and_the_flags_come_first(add):
@@ -117,7 +156,7 @@ def test_an_unknown_format_is_named_with_its_remedy_and_completions_still_work(a
 
 
 def test_system_and_stops_are_defaults_also_in_a_clusters_copy(add, tmp_path):
-    add(template=GO_CHATML, system="Squawk.", params=json.dumps({"stop": ["<|im_start|>", "Polly"]}))
+    add(template=GO_CHATML, system="Squawk.", params=json.dumps({"stop": ["<|im_end|>", "Polly"]}))
     (copy := tmp_path / "copy").mkdir()
     for name, file in listed_files(open_checkpoint("tiny")).items():
         shutil.copyfile(file.path, copy / name)

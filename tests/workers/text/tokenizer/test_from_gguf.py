@@ -66,6 +66,18 @@ def test_gemmas_tokenizer_as_ollama_states_it(tmp_path, architecture, stated):
     assert spelled(tokenizer, tokenizer.encode(Text("the  the"), 99)) == ["<s>", "t", "he", "▁", "▁the"]
 
 
+def test_gemma_3s_turns_are_control_tokens_whatever_the_file_calls_them(tmp_path):
+    tokens, types = (KINDS["llama"][f"tokenizer.ggml.{key}"] for key in ("tokens", "token_type"))
+    stated = KINDS["llama"] | {
+        "tokenizer.ggml.tokens": [*tokens[:-2], "<start_of_turn>", "<end_of_turn>"],
+        "tokenizer.ggml.token_type": [*types[:-2], 1, 1],
+    }
+    file = write_gguf(tmp_path / "gemma.gguf", stated, architecture="gemma3")
+    ids = load_tokenizer(file).encode(Text("<start_of_turn><end_of_turn>"), 99)
+    assert ids[-2:] == [len(tokens) - 2, len(tokens) - 1]
+    assert ids[-1] in open_checkpoint(str(file)).generation_config["eos_token_id"]
+
+
 @pytest.mark.parametrize(
     ("architecture", "last_token", "meant"),
     [

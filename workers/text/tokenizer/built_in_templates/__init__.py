@@ -35,6 +35,8 @@ def templates_for_ollama(checkpoint: GgufCheckpoint) -> dict[str, str]:
 def built_in_template(name: str) -> str:
     file, switch = {
         "gemma4_small": ("gemma4", "{% set is_small = true %}"),
+        "mistral_call_id": ("mistral", "{% set calls = 'with_id' %}"),
+        "mistral_list": ("mistral", "{% set calls = 'list' %}"),
         "qwen3_5": ("qwen_xml", "{% set thinks = true %}"),
         "qwen3_coder": ("qwen_xml", ""),
     }.get(name, (name, ""))
