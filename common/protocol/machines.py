@@ -63,7 +63,7 @@ class DeviceInfo(Struct, frozen=True, kw_only=True):
     defaults: ModelOptions = ModelOptions()  # the machine's flags
     max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
     is_text_only: bool = False  # its flags keep a model that takes images on our own engine
-    is_gpu_host: bool = False  # the CPU of a machine with GPUs: it takes only stages, of what can run nowhere else
+    is_gpu_host: bool = False  # the CPU of a machine with GPUs: the last resort, for stages and Ollama's layouts
 
     def options_for(self, options: ModelOptions, source: Source, *, is_stage: bool) -> ModelOptions:
         """What a model really runs with here. The placer and the machine must agree on this."""

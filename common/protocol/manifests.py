@@ -13,6 +13,7 @@ from muster.common.cache_pools import BLOCK_SIZE, DEFAULT_PREFILL_TOKENS, FEWEST
 from muster.common.protocol.status import ModelInfo
 
 PIECE_BYTES = 1 << 20  # that travel in one request; nginx takes no larger body unless it is told to
+OLLAMAS_LAYOUT = "llama.cpp does not read Ollama's layout of this model. Take its GGUF from Hugging Face."
 
 _WORKING_BYTES = 768 << 20  # a model's process, beside its weights and its cache
 _CPU_WORKING_BYTES = 640 << 20  # the cpu backend's, which loads no torch, and packs some rows at a time
@@ -71,6 +72,7 @@ class ModelSizes(Struct, frozen=True, kw_only=True):
     window: int | None = None  # the largest sliding window, in tokens
     vision: PartSizes | None = None  # of a model that takes images: what it has beside its text model
     is_quantized: bool = False  # as it is stored
+    is_ollamas_own: bool = False  # a GGUF in a layout that only the cpu backend reads
     cuts: tuple[int, ...] = ()  # the layers at which a stage may begin, from 0
     headers: tuple[ByteRange, ...] = ()  # of the weight files, which every stage reads
 
@@ -158,6 +160,10 @@ class Source(Struct, frozen=True, kw_only=True):
         return any(file.name.endswith(".gguf") for file in self.files)
 
     @property
+    def is_ollamas_own(self) -> bool:
+        return bool(self.sizes and self.sizes.is_ollamas_own)
+
+    @property
     def is_adapter(self) -> bool:
         """A LoRA adapter, with its base model in a folder of its own."""
         return any(file.name == "base/config.json" for file in self.files)
@@ -237,6 +243,8 @@ class Source(Struct, frozen=True, kw_only=True):
         """The one that a worker would choose."""
         if precision.backend != "auto":
             return precision.backend
+        if sizes.is_ollamas_own:
+            return "cpu"
         if self.is_gguf:
             return "cpu" if precision.device == "cpu" and sizes.obstacle is None else "llama.cpp"
         if sizes.vision and not (precision.is_text_only or precision.quantization or precision.experts_from_disk):
@@ -250,6 +258,10 @@ class Source(Struct, frozen=True, kw_only=True):
         backend = precision.backend
         if not self.is_gguf and backend == "llama.cpp":
             return "The llama.cpp backend runs only GGUF files."
+        if sizes.is_ollamas_own and sizes.obstacle:
+            return f"{sizes.obstacle.partition('. ')[0].rstrip('.')}, and {OLLAMAS_LAYOUT}"
+        if sizes.is_ollamas_own and (backend != "cpu" or precision.device == "cuda"):
+            return f"Only the cpu backend runs it, on a CPU, and {OLLAMAS_LAYOUT}"
         if self.is_gguf and backend not in ("cpu", "llama.cpp"):
             return f"The {backend} backend does not run GGUF files. Use cpu or llama.cpp."
         if obstacle := {"cpu": sizes.obstacle, "cuda": sizes.obstacle or sizes.cuda_obstacle}.get(backend):

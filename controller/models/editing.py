@@ -8,7 +8,7 @@ from msgspec.structs import asdict, replace
 
 from muster.common.errors import Problem, RequestError, excerpt
 from muster.common.protocol.admin import ModelEdit, ModelEntry, NewModel, named_fields
-from muster.common.protocol.manifests import Source
+from muster.common.protocol.manifests import OLLAMAS_LAYOUT, Source
 from muster.controller.catalog import Catalog, Listing, listing_changes
 from muster.controller.events import Events
 from muster.controller.models.relay import FileRelay
@@ -159,6 +159,8 @@ def _with_settings(listing: Listing, entry: ModelEntry) -> Listing:
     if entry.quantization and listing.source.is_gguf:
         message = "A GGUF file is quantised already. Add another file of it, such as `owner/repo:Q4_K_M`."
         raise RequestError.invalid("quantization", message)
+    if entry.backend == "llama.cpp" and listing.source.is_ollamas_own:
+        raise RequestError.invalid("backend", OLLAMAS_LAYOUT)
     settings = {name: value for name, value in asdict(entry).items() if name in SETTINGS}
     aliases = tuple(checked_name("aliases", alias) for alias in dict.fromkeys(entry.aliases) if alias != listing.name)
     on_demand = entry.on_demand or entry.idle_timeout is not None

@@ -88,7 +88,7 @@ def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
 def why_not_now(sizing: Sizing, candidates: Sequence[Target], targets: Sequence[Target]) -> str:
     """`candidates` are those of `targets` that are open, and hold no replica of it."""
     is_split = needs_split(sizing, [target for target in targets if target.is_open])
-    if not (candidates := [target for target in candidates if is_split or not target.device.is_gpu_host]):
+    if not (candidates := [target for target in candidates if is_split or sizing.may_be_whole_on(target.device)]):
         return f"No {'other ' if targets else ''}machine is free to take it. {_ADD_A_MACHINE}"
     if is_split:
         free = readable_size(sum(max(target.free(), 0) for target in candidates))

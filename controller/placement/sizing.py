@@ -51,7 +51,7 @@ class Sizing:
         )
         if not target.agent_version and (is_stage or not is_plain):
             return f"{target.machine} runs a release that is too old for it. Upgrade Muster there."
-        if target.device.is_gpu_host and not is_stage:
+        if not (is_stage or self.may_be_whole_on(target.device)):
             return f"{target.machine} offers its CPU only to the stages of a split model."
         if backend not in (None, "auto", *target.device.backends):
             return f"{target.machine} cannot run the {backend} backend. `muster doctor` there says why."
@@ -60,8 +60,14 @@ class Sizing:
             return "Only a model on the cpu or cuda backend, without tensor parallelism, can be split."
         return footprint.refusal
 
+    def may_be_whole_on(self, device: DeviceInfo) -> bool:
+        """The CPU beside GPUs takes a whole model only in a layout that no GPU can run."""
+        return not device.is_gpu_host or self.listing.source.is_ollamas_own
+
     def leaves_gpu_idle(self, device: DeviceInfo) -> bool:
         """A GGUF reaches a GPU only through llama.cpp."""
+        if self.listing.source.is_ollamas_own:
+            return device.kind != "cpu" or device.is_gpu_host
         return self.listing.source.is_gguf and device.kind != "cpu" and "llama.cpp" not in device.backends
 
     def bare_memory(self, device: DeviceInfo) -> int:
@@ -71,9 +77,8 @@ class Sizing:
         """
         needed, whole = self.footprint(device).memory(self._least_tokens(device)), device.memory - device.overhead
         backend = self._options.over(device.defaults).backend
-        offloads = (
-            self.listing.source.is_gguf and "llama.cpp" in device.backends and backend in (None, "auto", "llama.cpp")
-        )
+        is_readable = self.listing.source.is_gguf and not self.listing.source.is_ollamas_own
+        offloads = is_readable and "llama.cpp" in device.backends and backend in (None, "auto", "llama.cpp")
         return whole if offloads and 0 < whole < needed <= whole + device.host_memory else needed
 
     def least_memory(self, device: DeviceInfo) -> int:

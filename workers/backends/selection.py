@@ -10,6 +10,7 @@ import sys
 from typing import Any, NamedTuple
 
 from muster.common.errors import SetupError, first_line
+from muster.common.protocol.manifests import OLLAMAS_LAYOUT
 from muster.workers.backends import gpus
 from muster.workers.backends.mlx.worker import check_model as check_mlx_model
 from muster.workers.backends.mlx.worker import is_apple_silicon
@@ -100,6 +101,11 @@ def _open(settings: WorkerSettings) -> Checkpoint | None:
 
 
 def _select(checkpoint: Checkpoint | None, settings: WorkerSettings) -> Selection:
+    if isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_ollamas_own:
+        if obstacle := families.obstacle(checkpoint.config):
+            raise SetupError(f"{obstacle}, and {OLLAMAS_LAYOUT}")
+        if settings.backend == "llama.cpp":
+            raise SetupError(f"Only --backend cpu runs {checkpoint.name}: {OLLAMAS_LAYOUT}")
     if checkpoint and settings.backend == "auto":
         return choose_backend(checkpoint, settings)
     if checkpoint and settings.backend == "cuda" and checkpoint.format != "gguf":
@@ -119,8 +125,7 @@ def _for_gguf(checkpoint: GgufCheckpoint, settings: WorkerSettings) -> Selection
     if _needs_cpu(settings) or settings.parallel.tensor_parallel_size > 1:
         return Selection("cpu", "which has the options that were given")
     if checkpoint.is_ollamas_own and (is_apple_silicon() or gpus.has_nvidia_gpu() or gpus.llama_cpp_gpus()):
-        cause = "llama.cpp, by which a GGUF reaches the GPU, does not read Ollama's layout of this model."
-        return Selection("cpu", "without the GPU", f"{cause} Take its GGUF from Hugging Face.")
+        return Selection("cpu", "without the GPU", f"A GGUF needs llama.cpp for the GPU, and {OLLAMAS_LAYOUT}")
     if gpus.llama_cpp_gpus():
         return Selection("llama.cpp", "which runs a GGUF on this machine's GPU")
     if is_apple_silicon() or gpus.has_nvidia_gpu():

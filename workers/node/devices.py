@@ -175,7 +175,7 @@ def _gpus_of(settings: WorkerSettings) -> list[Gpu]:
 def _llama_cpp_cache_tokens(order: Load, device: DeviceInfo, settings: WorkerSettings) -> int | None:
     """The KV cache that fits in the reservation, if llama-server will run the model: it allocates all of it at once."""
     source, sizes = order.source, order.source.sizes
-    if not sizes or not source.is_gguf or settings.backend not in ("auto", "llama.cpp"):
+    if not sizes or not source.is_gguf or sizes.is_ollamas_own or settings.backend not in ("auto", "llama.cpp"):
         return None
     if settings.engine.prompt_cache_size or (settings.backend, device.kind, sizes.obstacle) == ("auto", "cpu", None):
         return None

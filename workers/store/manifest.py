@@ -4,6 +4,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from muster.common.errors import SetupError
 from muster.common.printable import printable
 from muster.common.protocol.manifests import Build, File, Source
@@ -42,6 +44,7 @@ def describe(path: str, revision: str | None, ask_hub: AskHub = "first") -> Sour
             raise SetupError(f"Cannot read {name} of {path}: {error.strerror}. Check it and its permissions.") from None
     weight_paths = {checkpoint.files[name].path for name in checkpoint.weight_names()}
     numbers = {file.path: number for number, file in enumerate(listed.values()) if file.path in weight_paths}
+    sizes = sizes_of(config, weights, numbers, takes_images=checkpoint.takes_images)
     return Source(
         path=path,
         revision=revision,
@@ -51,7 +54,7 @@ def describe(path: str, revision: str | None, ask_hub: AskHub = "first") -> Sour
         token_bytes=4 * kv_values_of(config),
         text_parts=_text_parts(checkpoint),
         is_folder=local_path(path) is not None,
-        sizes=sizes_of(config, weights, numbers, takes_images=checkpoint.takes_images),
+        sizes=replace(sizes, is_ollamas_own=isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_ollamas_own),
         info=checkpoint.info(),
     )
 

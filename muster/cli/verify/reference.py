@@ -64,7 +64,9 @@ def _generate(order: ReferenceRequest, checkpoint: Checkpoint) -> Reference:
 
 def _scored(order: ReferenceRequest, checkpoint: Checkpoint, cases: list[Case]) -> list[Case]:
     if isinstance(checkpoint, GgufCheckpoint) and checkpoint.is_ollamas_own:
-        raise SetupError(f"No reference reads Ollama's layout of {checkpoint.name}. Name the original model.")
+        raise SetupError(
+            f"No reference reads Ollama's layout of {checkpoint.name}. Name the original model with --model-path."
+        )
     if checkpoint.format == "gguf" and shutil.which(PROGRAM):
         asyncio.run(score_with_llama_cpp(checkpoint.weight_files()[0], cases))
         return cases

@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,9 +11,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from safetensors.numpy import save_file
 
+from muster.common.errors import RequestError
 from muster.common.protocol.machines import DeviceInfo, Load, ModelOptions
-from muster.common.protocol.manifests import File, LoadOptions, Source
+from muster.common.protocol.manifests import OLLAMAS_LAYOUT, File, LoadOptions, Source
 from muster.controller.catalog import Listing
+from muster.controller.models.editing import ModelEntry, _with_settings
 from muster.controller.placement.fitting import why_never
 from muster.controller.placement.planner import Planner, RecentUse
 from muster.controller.placement.sizing import Sizing
@@ -155,6 +158,21 @@ def test_the_cpus_beside_gpus_take_only_what_can_run_nowhere_else():
 
     assert "The first stage needs a CPU" in refusal(dense)
     assert "No device can take a stage. The cuda backend does not implement gated delta net" in refusal(hybrid)
+
+
+def test_a_layout_of_ollamas_own_takes_the_memory_of_a_cpu():
+    source = describe(str(Path(__file__).parents[2] / "workers/models/converted_by_ollama/gemma3-0.24.0.gguf"), None)
+    card = replace(gpu(24), backends=frozenset({"cuda", "llama.cpp"}), host_memory=64 * GIB)
+    mac = replace(cpu(GIB / 2), kind="apple", backends=frozenset({"cpu", "llama.cpp"}), host_memory=64 * GIB)
+    assert layers(source, gpu=card, host=host(64)) == {"host": None}
+    assert layers(source, gpu=card, host=host(64), cpu=cpu(4 * GIB)) == {"cpu": None}
+    sizing = Sizing(Listing(name="m", source=source))
+    assert sizing.bare_memory(mac) == sizing.bare_memory(cpu(GIB)) > mac.memory
+    assert why_never(sizing, targets_of({"gpu": card})).endswith("Take its GGUF from Hugging Face.")
+    unknown = replace(source, sizes=replace(source.sizes, obstacle="It is new. Try llama.cpp."))
+    assert unknown.footprint(LoadOptions()).refusal == f"It is new, and {OLLAMAS_LAYOUT}"
+    with pytest.raises(RequestError, match="Ollama's layout"):
+        _with_settings(sizing.listing, ModelEntry(model_path="m", backend="llama.cpp"))
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from muster.workers.backends import gpus, selection
 from muster.workers.backends.upstream.supervised import llama_cpp, vllm
 from muster.workers.checkpoints.sources import open_checkpoint
 from tests.support.cluster import worker_settings
-from tests.support.gguf_files import write_llama
+from tests.support.gguf_files import BYTE_TOKENIZER, add_to_ollama, write_gguf, write_llama
 from tests.support.models import ODD_SIZES, save_random_model
 
 LLAMA = ODD_SIZES | {"model_type": "llama"}
@@ -94,12 +94,39 @@ async def test_auto_for_a_gguf(tmp_path, pretend, architecture, machine, backend
         ("converted_by_ollama/gemma3-0.24.0.gguf", "cpu"),
         ("converted_by_ollama/gemma3_text-0.6.2.gguf", "cpu"),
         ("converted_by_ollama/gpt_oss-0.24.0.gguf", "cpu"),
+        ("converted_by_ollama/phi3-0.24.0.gguf", "cpu"),
     ],
 )
 def test_a_layout_of_ollamas_own_is_not_given_to_llama_cpp(pretend, file, backend):
     pretend("gpu llama built")
     checkpoint = open_checkpoint(str(Path(__file__).parents[1] / "models" / file))
     assert selection.choose_backend(checkpoint, worker_settings(model_path=checkpoint.name)).backend == backend
+
+
+@pytest.mark.parametrize(
+    ("architecture", "backend"),
+    [("qwen25vl", "auto"), ("qwen25vl", "cpu"), ("qwen25vl", "llama.cpp"), ("gemma3", "llama.cpp")],
+)
+def test_a_layout_of_ollamas_that_the_backend_cannot_run_is_refused(tmp_path, pretend, architecture, backend):
+    pretend("gpu llama built")
+    file = write_gguf(tmp_path / "m.gguf", {f"{architecture}.rope.local.freq_base": 1e4}, architecture=architecture)
+    if architecture == "gemma3":
+        file = Path(__file__).parents[1] / "models/converted_by_ollama/gemma3-0.24.0.gguf"
+    with pytest.raises(SetupError, match=r"\A.*Ollama's layout.* Take its GGUF from Hugging Face\.\Z"):
+        selection.create_worker(worker_settings(model_path=str(file), backend=backend))
+
+
+@pytest.mark.parametrize("flags", [(), ("--mmproj", "eyes.gguf"), ("--reasoning-format=none",)])
+async def test_llama_cpps_own_routes_warn_of_the_modelfile(tmp_path, pretend, monkeypatch, caplog, flags):
+    pretend("llama")
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path))
+    tokenizer = {key: value for key, value in BYTE_TOKENIZER.items() if not key.endswith("template")}
+    layers = {"system": b"Squawk.", "template": b"<|im_start|>assistant\n", "params": b'{"stop": ["Polly"]}'}
+    layers["model"] = write_llama(tmp_path / "m.gguf", tokenizer=tokenizer).read_bytes()
+    add_to_ollama(tmp_path, "registry.ollama.ai/library/tiny/latest", layers)
+    worker = selection.create_worker(worker_settings(model_path="tiny", backend="llama.cpp", vllm_arguments=flags))
+    worker.open_token_relay()
+    assert ("without its Modelfile's SYSTEM and `stop` and chat format" in caplog.text) == bool(flags)
 
 
 def test_a_gguf_that_only_llama_cpp_runs_says_how_to_get_that(tmp_path, pretend):

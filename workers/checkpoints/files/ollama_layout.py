@@ -66,6 +66,7 @@ def is_ollamas_own(header: GgufHeader) -> bool:
     return (
         any(name.startswith(("v.", "a.", "mm.")) for name in header.tensors)
         or any(f"{stated}.{key}" in header.metadata for key in _KEYS if key.startswith("rope."))
+        or any(_is_placeholder(name, info) for name, info in header.tensors.items())
         or _renamed(header.tensors, _TENSORS.get(stated, {})).keys() != header.tensors.keys()
     )
 
@@ -85,10 +86,14 @@ def in_llama_cpps_layout(header: GgufHeader) -> GgufHeader:
     }
     if stated == "gptoss":
         metadata |= {"general.architecture": architecture, "general.file_type": _MXFP4_FILE}
-    # Phi-3 gets LongRoPE's factors even if it has none.
-    tensors = {name: info for name, info in header.tensors.items() if info.shape != (0,) or "rope_factors" not in name}
+    tensors = {name: info for name, info in header.tensors.items() if not _is_placeholder(name, info)}
     tensors = _renamed(tensors, _TENSORS[stated]) if stated in _TENSORS else tensors
     return header._replace(metadata=metadata | _tokenizer_keys(stated, metadata), tensors=tensors)
+
+
+def _is_placeholder(name: str, info: TensorInfo) -> bool:
+    """Phi-3 gets LongRoPE's factors even if it has none."""
+    return info.shape == (0,) and "rope_factors" in name
 
 
 def _renamed(tensors: Tensors, names: Mapping[str, str]) -> dict[str, TensorInfo]:

@@ -1,6 +1,7 @@
 """The `llama.cpp` backend: `llama-server`, started and attached, which runs any GGUF on the GPUs it was built for."""
 
 import asyncio
+import logging
 
 from msgspec.structs import replace
 
@@ -16,9 +17,13 @@ from muster.workers.backends.upstream.supervised.worker import (
     flags_in,
     refuse_flags,
 )
+from muster.workers.backends.upstream.tokens.relay import TokenRelay
 from muster.workers.checkpoints.checkpoint import Checkpoint
+from muster.workers.checkpoints.gguf_checkpoint import GgufCheckpoint
 from muster.workers.checkpoints.sizes import stated_sizes
 from muster.workers.settings import WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 INSTALL_ADVICE = (
     "Install llama.cpp so that `llama-server` is on PATH: `brew install llama.cpp`, "
@@ -26,8 +31,9 @@ INSTALL_ADVICE = (
 )
 
 _OURS = ("--host", "--port", "--api-key", "--api-key-file", "--api-prefix", "-m", "--model", "-a", "--alias")
+_TEMPLATE_FLAGS = {"--chat-template", "--chat-template-file"}
 _FOR_ITS_OWN_ROUTES = {"-mm", "--mmproj", "--embedding", "--embeddings", "--rerank", "--reranking", "--pooling"}
-_FOR_ITS_OWN_ROUTES |= {"--chat-template", "--chat-template-file", "--reasoning-format"}
+_FOR_ITS_OWN_ROUTES |= {*_TEMPLATE_FLAGS, "--reasoning-format"}
 _DEFAULT_CACHE_TOKENS = 32_768  # it allocates the KV cache at once, and a model's own context can take tens of GiB
 
 
@@ -40,10 +46,10 @@ class LlamaCppWorker(SupervisedWorker):
     accepts = frozenset({"kv_cache_dtype", "experts_from_disk"})  # it always maps the file
     program_name = "llama-server"
 
-    _checkpoint: Checkpoint
+    _checkpoint: GgufCheckpoint
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
-        if checkpoint.format != "gguf":
+        if not isinstance(checkpoint, GgufCheckpoint):
             raise SetupError(f"The llama.cpp backend runs GGUF, and {checkpoint.name} is not. Use --backend auto.")
         if (program := find_llama_server()) is None:
             raise SetupError(f"The llama.cpp backend cannot start. {INSTALL_ADVICE}")
@@ -60,6 +66,29 @@ class LlamaCppWorker(SupervisedWorker):
 
     def takes_token_ids(self) -> bool:
         return not self._is_pooling and not flags_in(self.settings) & _FOR_ITS_OWN_ROUTES
+
+    def open_token_relay(self) -> TokenRelay | None:
+        relay = super().open_token_relay()
+        if relay is None and not self._is_pooling:
+            self._warn_of_modelfile()
+        return relay
+
+    def _warn_of_modelfile(self) -> None:
+        """llama-server is given the GGUF alone."""
+        checkpoint = self._checkpoint
+        is_given = self.settings.model.chat_template or flags_in(self.settings) & _TEMPLATE_FLAGS
+        parts = {
+            "SYSTEM": checkpoint.modelfile.system,
+            "`stop`": checkpoint.stops,
+            "chat format": checkpoint.needs_built_in_template and not is_given,
+        }
+        if lost := [name for name, is_stated in parts.items() if is_stated]:
+            logger.warning(
+                "llama-server's own routes serve %s, without its Modelfile's %s. Send a system message and stop "
+                "strings with each request, and give a template with --chat-template.",
+                checkpoint.name,
+                " and ".join(lost),
+            )
 
     def command(self) -> tuple[list[str], dict[str, str]]:
         """llama-server's command and variables.
