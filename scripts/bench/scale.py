@@ -1,122 +1,101 @@
 #!/usr/bin/env python3
-"""One controller and gateway under 500 simulated workers and 2,000 open streams: memory, and time to route.
+"""One controller and gateway under 1,000 simulated workers and 10,000 open streams: memory, and time to route.
 
-Usage: scale.py [--workers 500] [--streams 2000] [--seconds 40]
-The gateway is the real one, in a process of its own, with a stopwatch around its choice. Run nothing else meanwhile.
+Usage: scale.py [--workers 1000] [--streams 10000] [--seconds 60]
+The exit status is 1 if a reply failed or was wrong, or a worker was lost. Run nothing else meanwhile.
 """
 
 import argparse
 import asyncio
-import json
 import random
-import resource
-import signal
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-import httpx
 import psutil
 import uvloop
-from servers import answers, free_port, running, wait_until
+from servers import peak_memory, running, wait_until
 from simulated.engine import reply_to, words
 from simulated.server import MODEL
 from streams import post_stream
+from watched import WatchedController
 
 REPLY_TOKENS = 40
 SYSTEM_PROMPT = " ".join(words(random.Random(0), 300))
+RAMP_SECONDS = 40  # over which the conversations begin
+PATIENCE_SECONDS = 300  # for one reply
 
 
-def timed_controller(result: Path) -> None:
-    from muster.cli.commands import launch_controller
-    from muster.gateway.routing.router import Router
-
-    choose, seconds = Router.choose, []
-
-    def timed(*arguments: Any) -> Any:
-        started = time.thread_time()  # the fleet and the clients share these cores, and their turns are not ours
-        chosen = choose(*arguments)
-        seconds.append(time.thread_time() - started)
-        return chosen
-
-    Router.choose = timed
-    try:
-        launch_controller(sys.argv[3:])
-    finally:
-        result.write_text(json.dumps(seconds))
-
-
-async def converse(port: int, number: int, until: float, counts: dict[str, int]) -> None:
+async def converse(port: int, number: int, until: float, counts: Counter[str]) -> None:
     rng = random.Random(number)
-    await asyncio.sleep(10 * rng.random())
+    await asyncio.sleep(RAMP_SECONDS * rng.random())
     messages = [{"role": "system", "content": SYSTEM_PROMPT}]
-    while time.monotonic() < until:
+    while True:
         messages.append({"role": "user", "content": (said := " ".join(words(rng, 40)))})
+        body = {"model": MODEL, "messages": messages, "stream": True, "max_tokens": REPLY_TOKENS}
         text, is_open = "", False
-        async for event in post_stream(
-            port,
-            "/v1/chat/completions",
-            {"model": MODEL, "messages": messages, "stream": True, "max_tokens": REPLY_TOKENS},
-        ):
-            counts["open"] += not is_open
-            counts["most open"], is_open = max(counts["most open"], counts["open"]), True
-            text += event["choices"][0]["delta"].get("content", "")
-        assert text.split() == reply_to(said)[:REPLY_TOKENS]
-        counts["open"] -= 1
-        counts["requests"] += 1
+        try:
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                async for event in post_stream(port, "/v1/chat/completions", body):
+                    if not is_open:
+                        counts["open"] += 1
+                        counts["most open"], is_open = max(counts["most open"], counts["open"]), True
+                    text += event["choices"][0]["delta"].get("content", "")
+        except (OSError, KeyError):
+            counts["failed"] += 1
+            return
+        finally:
+            counts["open"] -= is_open
+        counts["right" if text.split() == reply_to(said)[:REPLY_TOKENS] else "wrong"] += 1
         messages.append({"role": "assistant", "content": text})
+        if time.monotonic() > until:
+            return
 
 
-async def load(port: int, streams: int, seconds: float, gateway: psutil.Process) -> tuple[dict[str, int], int]:
-    counts, until, peak = {"requests": 0, "open": 0, "most open": 0}, time.monotonic() + seconds, 0
-    clients = asyncio.gather(*(converse(port, number, until, counts) for number in range(streams)))
-    while not clients.done():
-        peak = max(peak, gateway.memory_info().rss)
-        await asyncio.wait([clients], timeout=0.2)
-    await clients
-    return counts, peak
+async def load(port: int, streams: int, seconds: float) -> Counter[str]:
+    counts, until = Counter[str](), time.monotonic() + seconds
+    await asyncio.gather(*(converse(port, number, until, counts) for number in range(streams)))
+    return counts
+
+
+def cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workers", type=int, default=500)
-    parser.add_argument("--streams", type=int, default=2000)
-    parser.add_argument("--seconds", type=float, default=40)
+    parser.add_argument("--workers", type=int, default=1000)
+    parser.add_argument("--streams", type=int, default=10_000)
+    parser.add_argument("--seconds", type=float, default=60, help="after which no conversation takes another turn")
     args = parser.parse_args()
 
-    resource.setrlimit(resource.RLIMIT_NOFILE, (8192, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     with ExitStack() as stack:
-        folder, port = Path(stack.enter_context(tempfile.TemporaryDirectory())), free_port()
-        url, flags = (
-            f"http://127.0.0.1:{port}",
-            ["--port", port, "--state-dir", folder, "--join-token", "t", "--admin-key", "a"],
-        )
-        timed = [sys.executable, __file__, "--timed-controller", folder / "seconds", *flags]
-        gateway = stack.enter_context(running(*timed, log=subprocess.DEVNULL))
-        wait_until(lambda: answers(f"{url}/health"), "the gateway")
+        controller = WatchedController(stack, Path(stack.enter_context(tempfile.TemporaryDirectory())))
         fleet = [Path(__file__).with_name("fleet.py"), "crawling", "--copies", args.workers]
-        stack.enter_context(
-            running(sys.executable, *fleet, "--controller", url, "--join-token", "t", log=subprocess.DEVNULL)
-        )
+        fleet += ["--controller", controller.url, "--join-token", "t"]
+        started = time.monotonic()
+        stack.enter_context(running(sys.executable, *fleet, log=subprocess.DEVNULL))
+        wait_until(lambda: time.sleep(1) or controller.ready_workers() == args.workers, "the workers")
+        print(f"{args.workers} workers are ready after {time.monotonic() - started:.0f} s", flush=True)
 
-        def ready() -> int:
-            rows = httpx.get(f"{url}/admin/workers", headers={"authorization": "Bearer a"}, trust_env=False).json()
-            return sum(row["state"] == "ready" for row in rows["workers"])
-
-        wait_until(lambda: ready() == args.workers, "the workers")
-        counts, peak = uvloop.run(load(port, args.streams, args.seconds, psutil.Process(gateway.pid)))
-        print(f"{ready()} workers, {counts['most open']} streams at once, {counts['requests']} requests, all right")
-        gateway.send_signal(signal.SIGINT)
-        gateway.wait()
-        cuts = statistics.quantiles(seconds := json.loads((folder / "seconds").read_text()), n=100)
-    print(f"peak memory {peak / 1e6:.0f} MB")
-    print(f"routing: median {cuts[49] * 1e3:.2f} ms, p99 {cuts[98] * 1e3:.2f} ms, longest {max(seconds) * 1e3:.2f} ms")
+        started, spent = time.monotonic(), cpu_seconds(controller.process)
+        counts = uvloop.run(load(controller.port, args.streams, args.seconds))
+        seconds, spent = time.monotonic() - started, cpu_seconds(controller.process) - spent
+        peak, record = peak_memory(controller.process.pid), controller.stop()
+    cuts = [1e3 * cut for cut in statistics.quantiles(record.routing_seconds, n=100)]
+    print(f"{counts['most open']} streams at once; {record.lost_workers} workers lost")
+    print(f"{counts['right']} replies right, {counts['wrong']} wrong, {counts['failed']} failed, in {seconds:.0f} s")
+    print(f"peak memory {peak / 1e6:.0f} MB; {spent / seconds:.2f} of a core")
+    print(
+        f"routing: median {cuts[49]:.2f} ms, p99 {cuts[98]:.2f} ms, longest {max(record.routing_seconds) * 1e3:.2f} ms"
+    )
+    sys.exit(bool(counts["wrong"] or counts["failed"] or record.lost_workers))
 
 
 if __name__ == "__main__":
-    timed_controller(Path(sys.argv[2])) if sys.argv[1:2] == ["--timed-controller"] else main()
+    main()

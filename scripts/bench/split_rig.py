@@ -3,60 +3,17 @@
 import asyncio
 import subprocess
 import tempfile
-import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
 import httpx
 import psutil
+from network import Network
 from servers import MUSTER, START_SECONDS, answers, free_port, running
 
 MODEL = "m"
 _ADMIN = {"authorization": "Bearer admin"}
-
-
-class Network:
-    """A TCP proxy with a bandwidth and a round-trip time. While it is cut it carries nothing, and closes nothing."""
-
-    def __init__(self, far_port: int) -> None:
-        self.port = free_port()
-        self.bits_per_second = float("inf")
-        self.round_trip_seconds = 0.0
-        self.is_cut = False
-        self._far_port = far_port
-        self._busy_until = {"out": 0.0, "in": 0.0}
-
-    async def start(self) -> None:
-        self._server = await asyncio.start_server(self._connect, "127.0.0.1", self.port)
-
-    async def _connect(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, asyncio.CancelledError), closing(writer):
-            far_reader, far_writer = await asyncio.open_connection("127.0.0.1", self._far_port)
-            await asyncio.gather(self._carry("out", reader, far_writer), self._carry("in", far_reader, writer))
-
-    async def _carry(self, way: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        under_way: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
-        delivering = asyncio.create_task(self._deliver(under_way, writer))
-        with suppress(OSError):
-            while data := await reader.read(1 << 18):
-                self._busy_until[way] = (
-                    max(self._busy_until[way], time.monotonic()) + 8 * len(data) / self.bits_per_second
-                )
-                under_way.put_nowait((self._busy_until[way] + self.round_trip_seconds / 2, data))
-        under_way.put_nowait((0, b""))
-        await delivering
-
-    async def _deliver(self, under_way: asyncio.Queue[tuple[float, bytes]], writer: asyncio.StreamWriter) -> None:
-        with closing(writer):
-            while True:
-                due, data = await under_way.get()
-                await asyncio.sleep(due - time.monotonic())
-                while self.is_cut:  # noqa: ASYNC110
-                    await asyncio.sleep(0.05)
-                if not data or writer.is_closing():
-                    return
-                writer.write(data)
 
 
 class SplitRig:

@@ -20,7 +20,7 @@ FLEETS = {
     # What a slow machine does to a fleet. Both get the load of the first.
     "pair": [FAST] * 2,
     "pair+slow": [FAST, FAST, SLOW],
-    "crawling": [Machine(prefill=2000, decode=2)],  # so that two cores can carry thousands of streams
+    "crawling": [Machine(prefill=2000, decode=1)],  # so that two cores can carry thousands of streams
     # These make 5,000 tokens a second for 200 streams and for 2,000, and send each on its own.
     "metronome": [_metronome(25)] * 4,
     "slow metronome": [_metronome(2.5)] * 4,

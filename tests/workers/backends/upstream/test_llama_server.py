@@ -50,6 +50,16 @@ async def test_a_reply_resumes_from_any_token_even_within_a_character(by_ids):
         assert await rest(ids[:done], done // 3) == (text[done // 3 :], ids[done:])
 
 
+async def test_tokens_that_are_no_text_do_not_fail_a_reply(cluster, by_ids):
+    """llama-server answers them with a 500, even where a grammar would have thrown them away."""
+    request = await by_ids.prepare(Request("r", "m", [Text("🦊")], Sampling(seed=0)))
+    stray = {"logit_bias": {request.prompts[0].ids[-1]: 100}, "temperature": 0}  # the last byte of a character
+    reply = (await cluster.chat(max_tokens=3, **stray)).json()
+    assert (reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]) == ("\ufffd" * 3, 3)
+    reply = (await cluster.chat(max_tokens=9, regex="yes|no", **stray)).json()
+    assert reply["choices"][0]["message"]["content"] in ("yes", "no")
+
+
 async def test_a_reply_ends_at_the_models_end_token_unless_that_is_ignored(cluster, by_ids):
     async def reason(**fields):
         response = await cluster.chat("Hi", temperature=0, max_tokens=30, **fields)

@@ -2,7 +2,9 @@
 
 import math
 import random
+import re
 from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
 from functools import cached_property
 from typing import Any
 
@@ -22,6 +24,9 @@ from muster.workers.backends.upstream.tokens.api import (
 )
 from muster.workers.engine.sequence import Logprobs
 from muster.workers.text.tokenizer.detokenizer import TokenBytes
+
+# llama-server parses even a plain completion, and fails one that is not UTF-8. Its wording depends on the build.
+_NOT_TEXT = re.compile("Failed to parse input|output that does not match the expected")
 
 
 class _Scored(Struct):
@@ -49,7 +54,7 @@ class _Completion(Struct):
 
 
 class LlamaCppApi(TokenApi):
-    """llama-server deals in whole characters, and a character may span tokens. Both workarounds here are for that."""
+    """llama-server deals in whole characters, and a character may span tokens. The workarounds here are for that."""
 
     features = frozenset({"logprobs", "logprob_ids"})
     most_biases = math.inf
@@ -63,9 +68,22 @@ class LlamaCppApi(TokenApi):
         self._vocab_size = vocab_size
 
     async def generate(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
-        if _ends_within_character(b"".join(self._token_bytes[id] for id in request.token_ids[-3:])):
-            yield await self._continue_character(request)
-            return
+        """It may end early with no finish, and is then asked to go on."""
+        has_advanced = False
+        if not _ends_within_character(b"".join(self._token_bytes[id] for id in request.token_ids[-3:])):
+            try:
+                async with aclosing(self._complete(request)) as outputs:
+                    async for output in outputs:
+                        has_advanced |= bool(output.token_ids)
+                        yield output
+                return
+            except RequestError as error:
+                if not _NOT_TEXT.search(error.problem.message):
+                    raise
+        if not has_advanced:
+            yield await self._sample_one(request)
+
+    async def _complete(self, request: TokenRequest) -> AsyncGenerator[TokenOutput, None]:
         top, body = request.sampling.logprobs, self._body(request)
         if not request.streams:
             yield self._output(
@@ -126,9 +144,9 @@ class LlamaCppApi(TokenApi):
     def _ids(self) -> dict[bytes, int]:
         return {self._token_bytes[token_id]: token_id for token_id in range(self._vocab_size)}
 
-    async def _continue_character(self, request: TokenRequest) -> TokenOutput:
-        """Some builds fail on output that begins within a character. So the server is made to answer with a letter,
-        and the token is sampled here, from the probabilities that come with that.
+    async def _sample_one(self, request: TokenRequest) -> TokenOutput:
+        """For a token that the server would fail on, as it is no text by itself. The server is made to answer with a
+        letter, and the token is sampled here, from the probabilities that come with that.
         """
         forced = {"n_predict": 1, "n_probs": self._CANDIDATES, "logit_bias": [[self._ids[b"a"], 10 * DECISIVE_BIAS]]}
         body = self._body(request._replace(streams=False)) | forced
