@@ -1,6 +1,7 @@
 """The thread that owns a process's dialled WebSockets, so that a busy event loop does not look like a dead one."""
 
 import asyncio
+import atexit
 import contextlib
 import threading
 from collections import deque
@@ -23,7 +24,20 @@ _READ_AHEAD_BYTES = 16 << 20
 def _io_loop() -> asyncio.AbstractEventLoop:
     loop = uvloop.new_event_loop()
     threading.Thread(target=loop.run_forever, name="links", daemon=True).start()
+    atexit.register(_park, loop)
     return loop
+
+
+def _park(loop: asyncio.AbstractEventLoop) -> None:
+    """Blocks the loop's thread for good. A callback of uvloop's after the interpreter's end would be a segfault."""
+    is_parked = threading.Event()
+
+    def block() -> None:
+        is_parked.set()
+        threading.Event().wait()
+
+    loop.call_soon_threadsafe(block)
+    is_parked.wait(limits.SILENCE_SECONDS)
 
 
 class _Channel:

@@ -1,6 +1,7 @@
 """A connection to whichever Redis server is the primary now."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
@@ -61,6 +62,9 @@ class RedisPrimary:
             raise SetupError(f"Redis at {self.address} refuses the user or password. Correct --redis-url.") from None
         except (exceptions.RedisError, OSError, ValueError) as error:  # the last for data that is not ours
             self._current = self._given
+            # Idle connections have died with this one, and those deep in the pool would never be tried and closed.
+            with contextlib.suppress(exceptions.RedisError, OSError):
+                await client.connection_pool.disconnect(inuse_connections=False)
             raise StoreAwayError(f"Cannot use Redis at {self.address} ({first_line(error).rstrip('.')}).") from None
 
     async def aclose(self) -> None:

@@ -39,6 +39,8 @@ async def converse(port: int, number: int, until: float, counts: Counter[str]) -
         messages.append({"role": "user", "content": (said := " ".join(words(rng, 40)))})
         body = {"model": MODEL, "messages": messages, "stream": True, "max_tokens": REPLY_TOKENS}
         text, is_open = "", False
+        counts["sent"] += 1
+        counts["most sent"] = max(counts["most sent"], counts["sent"])
         try:
             async with asyncio.timeout(PATIENCE_SECONDS):
                 async for event in post_stream(port, "/v1/chat/completions", body):
@@ -50,7 +52,7 @@ async def converse(port: int, number: int, until: float, counts: Counter[str]) -
             counts["failed"] += 1
             return
         finally:
-            counts["open"] -= is_open
+            counts.subtract(sent=1, open=int(is_open))
         counts["right" if text.split() == reply_to(said)[:REPLY_TOKENS] else "wrong"] += 1
         messages.append({"role": "assistant", "content": text})
         if time.monotonic() > until:
@@ -88,7 +90,9 @@ def main() -> None:
         seconds, spent = time.monotonic() - started, cpu_seconds(controller.process) - spent
         peak, record = peak_memory(controller.process.pid), controller.stop()
     cuts = [1e3 * cut for cut in statistics.quantiles(record.routing_seconds, n=100)]
-    print(f"{counts['most open']} streams at once; {record.lost_workers} workers lost")
+    print(
+        f"{counts['most sent']} requests at once, {counts['most open']} streaming; {record.lost_workers} workers lost"
+    )
     print(f"{counts['right']} replies right, {counts['wrong']} wrong, {counts['failed']} failed, in {seconds:.0f} s")
     print(f"peak memory {peak / 1e6:.0f} MB; {spent / seconds:.2f} of a core")
     print(

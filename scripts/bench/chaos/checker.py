@@ -42,7 +42,8 @@ class Checker:
                 stored[row["key"], row["model"]].update({name: row[name] for name in _COUNTS})
         for at in sorted(most.keys() | stored.keys()):
             for name in _COUNTS:
-                if not (low := least[at][name]) <= stored[at][name] <= (high := most[at][name]):
+                low, high = least[at][name], most[at][name]
+                if not low <= stored[at][name] <= high:
                     due = low if low == high else f"{low} to {high}"
                     yield Finding("usage", f"{at[0]} has {stored[at][name]} {name} of {at[1]}, not {due}.")
 

@@ -16,7 +16,7 @@ from chaos.callers import Callers
 from chaos.cluster import Cluster, StuckError
 from chaos.faults import Faults
 from chaos.history import Finding, History, Json
-from chaos.workload import MODELS, pool_of
+from chaos.workload import LONG_STREAMS, MODELS, pool_of
 from muster.common.errors import first_of
 
 _ROUND_REQUESTS = 20_000  # audits come between, since a restart hides what a process had leaked
@@ -121,7 +121,7 @@ class Run:
 
     async def _plant(self, name: str, times: int) -> list[str]:
         """Has the relay damage one reply on its way from a worker. Returns the kinds of finding that this gives."""
-        relay, numbers, replies = self._cluster.relay, itertools.cycle(range(self._plan.distinct)), []
+        relay, numbers, replies = self._cluster.relay, itertools.cycle(range(2, LONG_STREAMS)), []
         relay.planted = times
         while relay.planted is not None and len(replies) < 1000:
             replies.append(await self._callers.ask("dense", next(numbers), self._callers.steady))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import sqlite3
 
+import psutil
 import pytest
 import redis
 
@@ -11,7 +12,7 @@ from muster.common.errors import RequestError, SetupError
 from muster.common.protocol.keys import Key, digest_of
 from muster.common.protocol.reports import Usage
 from muster.controller.auth.keys import stored_keys
-from muster.controller.store.base import Record
+from muster.controller.store.base import Record, StoreAwayError
 from muster.controller.store.ledger import Ledger
 from muster.controller.store.redis_store import RedisStore
 from muster.controller.store.sqlite_store import SqliteStore
@@ -174,3 +175,15 @@ async def test_writes_follow_a_primary_that_is_demoted_and_keeps_its_connections
         assert old.hlen("muster:records") == 2
         await eventually(lambda: len(stored_keys(ledgers[1])) == 2)
         polling.cancel()
+
+
+async def test_no_connection_to_a_redis_that_has_died_stays_in_the_pool(closing):
+    with running_redis() as url:
+        store = closing(RedisStore(url, None))
+        await store.time()
+        before = psutil.Process().num_fds()
+        await asyncio.gather(*(store.time() for _ in range(5)))
+        assert psutil.Process().num_fds() > before
+    with pytest.raises(StoreAwayError):
+        await store.time()
+    await eventually(lambda: psutil.Process().num_fds() < before)

@@ -56,7 +56,7 @@ async def test_tokens_that_are_no_text_do_not_fail_a_reply(cluster, by_ids):
     stray = {"logit_bias": {request.prompts[0].ids[-1]: 100}, "temperature": 0}  # the last byte of a character
     reply = (await cluster.chat(max_tokens=3, **stray)).json()
     assert (reply["choices"][0]["message"]["content"], reply["usage"]["completion_tokens"]) == ("\ufffd" * 3, 3)
-    reply = (await cluster.chat(max_tokens=9, regex="yes|no", **stray)).json()
+    reply = (await cluster.chat(max_tokens=9, guided_regex="yes|no", **stray)).json()
     assert reply["choices"][0]["message"]["content"] in ("yes", "no")
 
 
