@@ -14,6 +14,9 @@ def test_a_short_chaos_run(machine, tmp_path):
     result = json.loads((tmp_path / "run/result.json").read_text())
     assert result["whole_replies"] >= 1000 and not result["findings"]
     assert result["planted"] == {"dropped": ["altered"], "repeated": ["altered"]}
+    held = result["held_at_last"]
+    assert list(held["cache_tokens"].values()) == [0] * 9 and sum(held["slots"].values()) == 0 < len(held["slots"])
+    assert held["processes"]["supervised"] == 8  # twice an agent, a worker, llama-server and its keeper
     assert all(counts["in_flight"] for counts in result["faults"].values())
     for counts in result["models"].values():
-        assert all(counts[name] for name in ("moved", "stream", "n")) and counts["tools"] + counts["response_format"]
+        assert all(counts[name] for name in ("moved", "stream", "tools", "response_format", "n"))

@@ -10,7 +10,7 @@ STORY = "Once upon a time there was a prompt that several requests shared. " * 2
 REQUESTS = [
     {"prompt": STORY + "One", "temperature": 0, "logprobs": 2},
     {"prompt": STORY + "Two", "temperature": 0.9, "seed": 1, "n": 2},
-    {"prompt": "Three", "temperature": 1, "seed": 2, "extra_body": {"regex": "[a-m ]{150}"}},
+    {"prompt": "Three", "temperature": 1, "seed": 2, "extra_body": {"guided_regex": "[a-m ]{150}"}},
 ]
 
 

@@ -48,6 +48,7 @@ def main() -> None:
 
     (folder / "result.json").write_text(json.dumps(result, indent=2))
     (folder / "findings.txt").write_text("".join(f"{kind}: {detail}\n" for kind, detail in findings))
+    result.pop("held_at_last", None)
     for title in ("models", "faults"):
         print_table(title, result.pop(title, {}))
     print("", *(f"{kind}: {detail:.300}" for kind, detail in findings[:10]), json.dumps(result), sep="\n")

@@ -32,7 +32,6 @@ MACHINES = {
 
 _ADMIN_KEY = "admin"
 _MARK = "CHAOS_FOLDER"  # in the environment of every process of a run, whatever becomes of its parent
-_SLOTS = 12
 _RECOVERY_SECONDS = 180
 
 
@@ -67,9 +66,17 @@ class Cluster:
             self.start(name)
         await asyncio.to_thread(write_models, self._models)
         token = (await self.admin("GET", "/admin/join-token"))["join_token"]
-        for name in itertools.chain(*MACHINES.values()):
-            self.join_tokens[name] = token
-            self.start(name)
+        self.join_tokens = dict.fromkeys(itertools.chain(*MACHINES.values()), token)
+        # Each model's first worker starts before the next, so that a kernel which is not cached is compiled only once.
+        for name, model in MODELS.items():
+            if model.backend == "cpu" and not model.split_of:
+                first, *others = MACHINES[name]
+                self.start(first)
+                await self.until(f"{first} serves", partial(self._serves, name, first))
+            else:
+                others = MACHINES[name]
+            for other in others:
+                self.start(other)
         for name, model in MODELS.items():
             if model.split_of:
                 await self.until(f"the machines of {name} have joined", partial(self._are_listed, MACHINES[name]))
@@ -210,18 +217,22 @@ class Cluster:
             return [MUSTER.with_name("launch-controller"), *flags, "--redis-url", redis]
         model = MODELS[served := name.rpartition("-")[0]]
         flags = ["--name", name, "--join-token", self.join_tokens[name], *controllers, "--backend", model.backend]
-        flags += ["--threads", 1, "--limit-worker-concurrency", _SLOTS]
+        flags += ["--threads", 1, "--limit-worker-concurrency", model.slots]
         own = [] if model.split_of else ["--model-path", self._models / model.file, "--model-names", served]
         return [MUSTER.with_name("launch-worker"), *flags, *own]
 
     async def _are_listed(self, machines: list[str]) -> bool:
-        for name in machines:
-            if (status := self.processes[name].poll()) is not None:
-                raise StuckError(f"{name} has exited with {status}. Its log says why.")
+        self._check_running(machines)
         rows = (await self.admin("GET", "/admin/machines"))["machines"]
         return {row["name"] for row in rows if row["state"] == "ready"} >= set(machines)
 
+    def _check_running(self, names: list[str]) -> None:
+        for name in names:
+            if (status := self.processes[name].poll()) is not None:
+                raise StuckError(f"{name} has exited with {status}. Its log says why.")
+
     async def _serves(self, model: str, worker: str) -> bool:
+        self._check_running([worker.partition(".")[0]])
         body, headers = {"model": model, "prompt": "a", "max_tokens": 1}, {"x-muster-worker": worker}
         return (await self._http.post(self._url("gateway", "/v1/completions"), json=body, headers=headers)).is_success
 

@@ -77,7 +77,7 @@ class Run:
                 await self._audit()
         finally:
             self._check_replies()
-            self._figures = self._summary() | {"gateway_megabytes": [memory, self._gateway_megabytes()]}
+            self._figures |= self._summary() | {"gateway_megabytes": [memory, self._gateway_megabytes()]}
         self._findings += coverage.gaps(self._history)
         if self._answered() < self._plan.requests:
             self._findings.append(Finding("untested", f"Time ran out after {self._answered()} replies."))
@@ -108,7 +108,9 @@ class Run:
         leaks = usage = [Finding("untested", "There was no audit.")]
         while (leaks or usage) and time.monotonic() < deadline:
             await asyncio.sleep(1.5)
-            leaks = leaks and list(checker.leaks(self._at_first, await self._cluster.holdings()))
+            if leaks:
+                self._figures["held_at_last"] = (held := await self._cluster.holdings())._asdict()
+                leaks = list(checker.leaks(self._at_first, held))
             usage = usage and list(self._usage_findings(await self._cluster.usage()))
         self._findings += [*leaks, *usage]
         self._check_replies()

@@ -16,6 +16,7 @@ _LETTERS = range(79, 105)  # their ids for `a` to `z`
 class Model(NamedTuple):
     file: str
     clients: int
+    slots: int = 12  # of each worker
     backend: str = "cpu"
     split_of: str | None = None  # the whole model whose replies it must give
 
@@ -24,7 +25,7 @@ MODELS = {
     "dense": Model("llama.gguf", clients=14),
     "experts": Model("qwen3_moe.gguf", clients=14),
     "hybrid": Model("qwen3_5_text.gguf", clients=14),
-    "split": Model("qwen3_5_text.gguf", clients=10, split_of="hybrid"),
+    "split": Model("qwen3_5_text.gguf", clients=26, slots=24, split_of="hybrid"),  # each step waits for the ring
     "supervised": Model("llama.gguf", clients=4, backend="llama.cpp"),
 }
 
