@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """A model in two stages of one thread each, against one whole worker of one thread and against llama.cpp's RPC.
 
-Usage: split.py FILE.gguf [--rpc FOLDER] [--networks loopback,lan,slow] [--rounds 3] [--only whole,split,rpc,pause]
+Usage: split.py FILE.gguf [--rpc FOLDER] [--networks loopback,lan,slow] [--rounds 3] [--only whole,pair,split,rpc,pause]
 `--rpc` names the programs of a llama.cpp built with -DGGML_RPC=ON. The second stage, like the RPC server, lies behind
-a proxy that adds the network's delay. `pause` kills a stage in mid-reply. Run nothing else meanwhile.
+a proxy that adds the network's delay. `pair` is two whole workers that share the clients, or read a prompt each:
+what this machine's cores and memory give at best. `pause` kills a stage in mid-reply. Run nothing else meanwhile.
 """
 
 import argparse
@@ -47,14 +48,16 @@ async def timed(http: httpx.AsyncClient, clients: int, prompt_tokens: int, reply
     return time.perf_counter() - started
 
 
-async def measure(url: str, args: argparse.Namespace) -> Figures:
+async def measure(url: str, args: argparse.Namespace, *, servers: int = 1) -> Figures:
+    """Of one of `servers`, which gets its share of the clients."""
     figures = {}
     async with httpx.AsyncClient(base_url=url, timeout=1800, trust_env=False) as http:
         await timed(http, 1, 50, 4)
         for name in args.workloads.split(","):
-            clients, _, reply_tokens = load = WORKLOADS[name]
-            seconds = statistics.median([await timed(http, *load) for _ in range(args.rounds)])
-            figures[name] = clients * reply_tokens / seconds
+            clients, prompt_tokens, reply_tokens = WORKLOADS[name]
+            clients = max(1, clients // servers)
+            times = [await timed(http, clients, prompt_tokens, reply_tokens) for _ in range(args.rounds)]
+            figures[name] = clients * reply_tokens / statistics.median(times)
     return figures
 
 
@@ -132,13 +135,18 @@ async def main() -> None:
     parser.add_argument("--networks", default=",".join(NETWORKS))
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="whole,split,rpc,pause")
+    parser.add_argument("--only", default="whole,pair,split,rpc,pause")
     args = parser.parse_args()
 
     whole: Figures = {}
+    command = [MUSTER, "up", args.model, "--model-names", MODEL, "--threads", "1"]
     if "whole" in args.only:
-        with serving([MUSTER, "up", args.model, "--model-names", MODEL, "--threads", "1"], "/ready") as server:
+        with serving(command, "/ready") as server:
             report("one whole worker", whole := await measure(server.url, args), {})
+    if "pair" in args.only:
+        with serving(command, "/ready") as first, serving(command, "/ready") as second:
+            ours, others = await asyncio.gather(*(measure(each.url, args, servers=2) for each in (first, second)))
+            report("two whole workers", {name: ours[name] + others[name] for name in ours}, whole)
     if "split" in args.only or "pause" in args.only:
         await run_split(whole, args)
     if "rpc" in args.only and args.rpc:

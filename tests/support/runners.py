@@ -54,7 +54,7 @@ class PagedRunner:
             self.computed_tokens += chunk.stop - chunk.start
             self.drafted_tokens += len(chunk.draft_tokens)
         forward = build_forward_batch(batch, self.cache)
-        return self.sample(batch, self.run_layers(forward, self.embed(forward))[forward.logits_indices])
+        return self.sample(batch, self.run_last_layers(forward, self.embed(forward)))
 
     def collect(self, results):
         return results
@@ -64,6 +64,9 @@ class PagedRunner:
 
     def logits(self, hidden):
         return hidden
+
+    def run_last_layers(self, batch, hidden):
+        return self.run_layers(batch, hidden)[batch.logits_indices]
 
     def run_layers(self, batch, hidden):
         written = [*batch.state_slots, *batch.snapshot_slots[batch.snapshot_slots >= 0]]

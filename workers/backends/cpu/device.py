@@ -63,17 +63,10 @@ class CpuDevice:
 
     def forward(self, batch: ForwardBatch) -> Floats:
         """[len(batch.logits_indices), vocabulary]: the same bits as `embed`, `run_layers` and `logits` give."""
-        tokens, wanted = len(batch.token_ids), len(batch.logits_indices)
-        self._workspace.resize(tokens)
-        self._embedding.run(batch, tokens)
-        self._body.run(batch, tokens)
-        if not wanted:
-            return self._no_logits()
-        if wanted < tokens:
-            self._load(self._state.array[batch.logits_indices])
-            batch = _only_wanted(batch)
-        self._tail.run(batch, wanted)
-        return self._run_head(wanted)
+        self._workspace.resize(len(batch.token_ids))
+        self._embedding.run(batch, len(batch.token_ids))
+        wanted = len(self._run_for_logits(batch))
+        return self._run_head(wanted) if wanted else self._no_logits()
 
     def embed(self, batch: ForwardBatch) -> Floats:
         """[tokens, ModelSpec.state_width]"""
@@ -87,6 +80,11 @@ class CpuDevice:
         self._tail.run(batch, len(hidden))
         return self._state.array.copy()
 
+    def run_last_layers(self, batch: ForwardBatch, hidden: Floats) -> Floats:
+        """The rows `batch.logits_indices` of `run_layers`."""
+        self._load(hidden)
+        return self._run_for_logits(batch).copy()
+
     def logits(self, hidden: Floats) -> Floats:
         """[rows, vocabulary], from the last layer's [rows, ModelSpec.state_width]."""
         if not len(hidden):
@@ -97,6 +95,17 @@ class CpuDevice:
     def _load(self, hidden: Floats) -> None:
         self._workspace.resize(len(hidden))
         self._state.array[:] = hidden
+
+    def _run_for_logits(self, batch: ForwardBatch) -> Floats:
+        tokens, wanted = len(batch.token_ids), len(batch.logits_indices)
+        self._body.run(batch, tokens)
+        if not wanted:
+            return self._state.array[:0]
+        if wanted < tokens:
+            self._load(self._state.array[batch.logits_indices])
+            batch = _only_wanted(batch)
+        self._tail.run(batch, wanted)
+        return self._state.array
 
     def _run_head(self, rows: int) -> Floats:
         self._logits.set(own := np.empty((rows, len(self._spec.vocabulary)), np.float32))

@@ -64,13 +64,13 @@ class CpuRunner:
         packer.finish()
         self.cache_arrays = device.cache_arrays
         self.compute, self.embed, self.run_layers = device.forward, device.embed, device.run_layers
-        self.logits = device.logits
+        self.run_last_layers, self.logits = device.run_last_layers, device.logits
 
     def submit(self, batch: Batch) -> tuple[Batch, Logits]:
         forward_batch = build_forward_batch(batch, self.cache)
         if self._group.size == 1 and any(chunk.scored for chunk in batch):
-            hidden = self.run_layers(forward_batch, self.embed(forward_batch))
-            return batch, _LazyLogits(hidden[forward_batch.logits_indices], self.logits)
+            hidden = self.run_last_layers(forward_batch, self.embed(forward_batch))
+            return batch, _LazyLogits(hidden, self.logits)
         self._group.broadcast_batch(forward_batch)
         return batch, self.compute(forward_batch)
 

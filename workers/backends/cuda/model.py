@@ -87,6 +87,9 @@ class CudaModel:
         result = self._run_layers(Hidden(residual, torch.zeros_like(residual, dtype=self._dtype)), self._upload(batch))
         return self._gpu.download(result.residual + result.update)()
 
+    def run_last_layers(self, batch: ForwardBatch, hidden: NDArray[np.float32]) -> NDArray[np.float32]:
+        return self.run_layers(batch, hidden)[batch.logits_indices]
+
     def _forward(self, step: Step) -> torch.Tensor:
         assert self._embed and self._head, "a later pipeline stage has only layers"
         return self._head(self._run_layers(self._embed(step), step), step)

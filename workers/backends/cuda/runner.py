@@ -45,7 +45,7 @@ class CudaRunner:
 
     def __init__(self, model: CudaModel, gpu: CudaContext, group: Group) -> None:
         self.model = model
-        self.run_layers = model.run_layers
+        self.run_layers, self.run_last_layers = model.run_layers, model.run_last_layers
         self._gpu = gpu
         self._group = group
         self._sampler = Sampler(gpu, model.spec.vocab_size)

@@ -40,6 +40,9 @@ class StageRunner(Protocol):
     def run_layers(self, batch: ForwardBatch, hidden: Hidden, /) -> Hidden:
         """[tokens, width] in and out. It may work in place."""
 
+    def run_last_layers(self, batch: ForwardBatch, hidden: Hidden, /) -> Hidden:
+        """Only the rows whose logits are wanted, which may save some work on the others."""
+
 
 def new_member(name: str, stage: Stage, bounds: Bounds) -> Member:
     layout = bounds.layout
@@ -149,11 +152,10 @@ class StageServer:
             except MalformedFrameError as error:
                 self._loop.call_soon_threadsafe(self._refuse, message.epoch, str(error))
                 continue
-            hidden = runner.run_layers(batch, hidden)
             if self._stage.last_layer + 1 == self._stage.layer_count:
-                message = replace(message, batch=b"", hidden=encode_hidden(hidden[batch.logits_indices]))
+                message = replace(message, batch=b"", hidden=encode_hidden(runner.run_last_layers(batch, hidden)))
             else:
-                message = replace(message, hidden=encode_hidden(hidden))
+                message = replace(message, hidden=encode_hidden(runner.run_layers(batch, hidden)))
             self._loop.call_soon_threadsafe(self._pass_on, message)
 
     async def _watch(self) -> NoReturn:

@@ -6,7 +6,7 @@ it; helpers join if they are free, and all take items until none is left. So a c
 or with another worker delays nobody.
 
 Each thread has a range of a job's items, and takes from the others' only when its own is done. It then reads memory
-in one long stream, which is up to 1.7 times as fast as taking turns, and mostly finds its own results in its cache.
+in one long stream, which is faster than taking turns, and mostly finds its own results in its cache.
 """
 
 import os
