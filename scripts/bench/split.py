@@ -1,10 +1,9 @@
 #!/usr/bin/env python3
 """A model in two stages of one thread each, against one whole worker of one thread and against llama.cpp's RPC.
 
-Usage: split.py FILE.gguf [--rpc FOLDER] [--networks loopback,lan,slow] [--rounds 3] [--only whole,pair,split,rpc,pause]
+Usage: split.py FILE.gguf [--rpc FOLDER] [--networks loopback,lan,slow] [--rounds 3] [--only whole,split,rpc,pause]
 `--rpc` names the programs of a llama.cpp built with -DGGML_RPC=ON. The second stage, like the RPC server, lies behind
-a proxy that adds the network's delay. `pair` is two whole workers that share the clients, or read a prompt each:
-what this machine's cores and memory give at best. `pause` kills a stage in mid-reply. Run nothing else meanwhile.
+a proxy that adds the network's delay. `pause` kills a stage in mid-reply. Run nothing else meanwhile.
 """
 
 import argparse
@@ -28,8 +27,9 @@ from split_rig import MODEL, Network, SplitRig
 from muster.cli.bench.prompts import messages
 
 NETWORKS = {"loopback": (float("inf"), 0.0), "lan": (1e9, 0.001), "slow": (1e8, 0.020)}  # bits a second, round trip
-# Clients, and each one's tokens of prompt and of reply. The first two have the sizes of `load.py --small`.
-WORKLOADS = {"single": (1, 20, 64), "batch": (8, 30, 32), "batch16": (16, 30, 32), "prefill": (1, 1000, 1)}
+# Clients, and each one's tokens of prompt and of reply. The first two have the sizes of `load.py --small`,
+# and `batch16` those of `batch` in `load.py --short`.
+WORKLOADS = {"single": (1, 20, 64), "batch": (8, 30, 32), "batch16": (16, 120, 96), "prefill": (1, 1000, 1)}
 PAUSE_PROMPT_TOKENS, TOKENS_BEFORE_KILL = 200, 10
 
 Figures = dict[str, float]  # by workload: tokens a second, but prompts a second for `prefill`
@@ -48,16 +48,14 @@ async def timed(http: httpx.AsyncClient, clients: int, prompt_tokens: int, reply
     return time.perf_counter() - started
 
 
-async def measure(url: str, args: argparse.Namespace, *, servers: int = 1) -> Figures:
-    """Of one of `servers`, which gets its share of the clients."""
+async def measure(url: str, args: argparse.Namespace) -> Figures:
     figures = {}
     async with httpx.AsyncClient(base_url=url, timeout=1800, trust_env=False) as http:
         await timed(http, 1, 50, 4)
         for name in args.workloads.split(","):
-            clients, prompt_tokens, reply_tokens = WORKLOADS[name]
-            clients = max(1, clients // servers)
-            times = [await timed(http, clients, prompt_tokens, reply_tokens) for _ in range(args.rounds)]
-            figures[name] = clients * reply_tokens / statistics.median(times)
+            clients, _, reply_tokens = load = WORKLOADS[name]
+            seconds = statistics.median([await timed(http, *load) for _ in range(args.rounds)])
+            figures[name] = clients * reply_tokens / seconds
     return figures
 
 
@@ -135,18 +133,13 @@ async def main() -> None:
     parser.add_argument("--networks", default=",".join(NETWORKS))
     parser.add_argument("--workloads", default=",".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="whole,pair,split,rpc,pause")
+    parser.add_argument("--only", default="whole,split,rpc,pause")
     args = parser.parse_args()
 
     whole: Figures = {}
-    command = [MUSTER, "up", args.model, "--model-names", MODEL, "--threads", "1"]
     if "whole" in args.only:
-        with serving(command, "/ready") as server:
+        with serving([MUSTER, "up", args.model, "--model-names", MODEL, "--threads", "1"], "/ready") as server:
             report("one whole worker", whole := await measure(server.url, args), {})
-    if "pair" in args.only:
-        with serving(command, "/ready") as first, serving(command, "/ready") as second:
-            ours, others = await asyncio.gather(*(measure(each.url, args, servers=2) for each in (first, second)))
-            report("two whole workers", {name: ours[name] + others[name] for name in ours}, whole)
     if "split" in args.only or "pause" in args.only:
         await run_split(whole, args)
     if "rpc" in args.only and args.rpc:
