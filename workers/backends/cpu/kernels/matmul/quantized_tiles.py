@@ -24,6 +24,8 @@ _FLOATS = ir.VectorType(FLOAT, BYTE_LANES)
 _BYTE = ir.IntType(8)
 _HALVES = (0, LANES)  # of a panel's outputs
 
+_Parts = dict[tuple[int, int], Any]  # by row and half: 32 inputs' share of the sums, before the activations' scale
+
 
 def emit_quantized_tile(builder: Any, words: Any, scheme: Scheme) -> None:
     tile = _Tile(builder, TileArguments(*words), scheme)
@@ -58,10 +60,12 @@ class _Tile:
                 terms = self._at(self._terms, 0, (step, 4 * PANEL * SHORT_BLOCK // scheme.group))
                 with rolled_loop(builder, INDEX(LINE_BYTES), BYTES.count) as lanes:  # once for each vector of a line
                     own_sums, own_levels, own_terms = (self._at(each, 0, (lanes, 1)) for each in (sums, levels, terms))
+                    parts: _Parts = {}
                     for group in range(SHORT_BLOCK // scheme.group):
-                        self._multiply_group(rows, group, own_levels, records)
-                        self._scale_group(rows, group, own_sums, own_terms, records)
                         self._keep_in_memory()
+                        self._multiply_group(rows, group, own_levels, records)
+                        self._scale_group(rows, group, parts, own_terms, records)
+                    self._add_parts(parts, own_sums, records)
 
     def _multiply_group(self, rows: int, group: int, levels: Any, records: Any) -> None:
         builder, dots, quads = self._builder, self._dots, self._scheme.group // QUAD
@@ -79,8 +83,8 @@ class _Tile:
                 for half, own in zip(_HALVES, weights, strict=True):
                     dots.add((row, half), own, four)
 
-    def _scale_group(self, rows: int, group: int, sums: Any, terms: Any, records: Any) -> None:
-        """sums += activations' scale * (weights' scale * dot product + weights' minimum * activations' sum)"""
+    def _scale_group(self, rows: int, group: int, parts: _Parts, terms: Any, records: Any) -> None:
+        """parts += weights' scale * dot product + weights' minimum * activations' sum"""
         builder, scheme = self._builder, self._scheme
 
         def term(index: int, half: int) -> Any:
@@ -88,17 +92,26 @@ class _Tile:
 
         own_terms = {half: [term(index, half) for index in range(scheme.terms)] for half in _HALVES}
         for row in range(rows):
-            x_scale = self._word(records, row, layout.SCALE_WORD, FLOAT)
             x_sum = self._word(records, row, layout.SUM_WORD, FLOAT)
             if scheme.group < SHORT_BLOCK:
                 correction = builder.sitofp(self._correction(records, row, group), _FLOATS)
                 x_sum = builder.fmul(correction, constant(_FLOATS, -1 / layout.CORRECTED_OFFSET))
             for half in _HALVES:
-                part = builder.fmul(builder.sitofp(self._dots.total((row, half)), _FLOATS), own_terms[half][0])
+                factors = builder.sitofp(self._dots.total((row, half)), _FLOATS), own_terms[half][0]
+                part = emit_math(builder, "fmuladd", *factors, parts[row, half]) if group else builder.fmul(*factors)
                 if scheme.has_minimum:
                     part = emit_math(builder, "fmuladd", own_terms[half][1], x_sum, part)
-                place = self._at(sums, 4 * (row * PANEL + half))
-                self._store(emit_math(builder, "fmuladd", part, x_scale, self._load(place, _FLOATS)), place)
+                parts[row, half] = part
+
+    def _add_parts(self, parts: _Parts, sums: Any, records: Any) -> None:
+        """sums += activations' scale * parts"""
+        for (row, half), part in parts.items():
+            x_scale, place = (
+                self._word(records, row, layout.SCALE_WORD, FLOAT),
+                self._at(sums, 4 * (row * PANEL + half)),
+            )
+            self._store(emit_math(self._builder, "fmuladd", part, x_scale, self._load(place, _FLOATS)), place)
+        self._keep_in_memory()
 
     def _decode_header(self, header: Any) -> None:
         """Fills `self._terms`, with the same exact products as `Levels.group_terms`."""
