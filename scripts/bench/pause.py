@@ -8,6 +8,7 @@ Run nothing else meanwhile.
 import argparse
 import asyncio
 import itertools
+import json
 import random
 import signal
 import statistics
@@ -16,21 +17,23 @@ from contextlib import ExitStack
 
 from rig import MODEL, Rig
 
-PROMPT_TOKENS, TOKENS_BEFORE_FAULT = 500, 30
+PROMPT_TOKENS, TOKENS_BEFORE_FAULT, REPLY_TOKENS = 500, 30, 100
 
 
 async def gaps(rig: Rig, prompt_tokens: int, fault: int | None) -> tuple[list[float], str]:
     """The seconds before each piece of a reply to a new prompt, and the worker that was struck."""
     prompt = random.choices(range(1000, 9000), k=prompt_tokens)
-    body = {"model": MODEL, "prompt": prompt, "max_tokens": 2 * TOKENS_BEFORE_FAULT, "ignore_eos": True, "stream": True}
+    body = {"model": MODEL, "prompt": prompt, "max_tokens": REPLY_TOKENS, "ignore_eos": True, "stream": True}
     async with rig.http.stream("POST", "/v1/completions", json=body | {"logprobs": 0}) as response:
-        name, times = response.headers["x-muster-worker"], [time.perf_counter()]
+        name, times, tokens = response.headers["x-muster-worker"], [time.perf_counter()], 0
         async for line in response.aiter_lines():
             if line.startswith('data: {"id"'):
                 times.append(time.perf_counter())
-                if fault and len(times) == TOKENS_BEFORE_FAULT:
+                scored = json.loads(line.removeprefix("data: "))["choices"][0]["logprobs"]
+                before, tokens = tokens, tokens + len(scored["tokens"] if scored else ())  # a piece may have several
+                if fault and before < TOKENS_BEFORE_FAULT <= tokens:
                     rig.signal(name, fault)
-    assert line.strip() in ("", "data: [DONE]") and len(times) > TOKENS_BEFORE_FAULT + 1
+    assert tokens == REPLY_TOKENS
     return [after - before for before, after in itertools.pairwise(times)], name
 
 
