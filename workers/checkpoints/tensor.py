@@ -8,6 +8,7 @@ import hashlib
 import math
 import mmap
 import os
+import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -24,6 +25,8 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 Selection = slice | Sequence[int] | NDArray[np.integer[Any]]
+
+_COPIED_AT_ONCE = 2 << 20  # bytes
 
 
 class Extent(NamedTuple):
@@ -83,9 +86,12 @@ class Tensor:
         """The exact values, in a new array of this shape."""
         return _decode(self.format, self.read()).reshape(self.shape)
 
-    def row_reader(self) -> Callable[[NDArray[np.integer[Any]]], Floats]:
-        """A function from valid row numbers to [len(ids), columns], for an embedding table. It keeps no pages."""
-        files = _OpenFiles({extent.path for extent in self.extents()})
+    def row_reader(self, copies_in: Path | None = None) -> Callable[[NDArray[np.integer[Any]]], Floats]:
+        """A function from valid row numbers to [len(ids), columns], for an embedding table. It keeps no pages.
+
+        Given a folder, it reads from a nameless copy there, so that the file may be written over.
+        """
+        files = _OpenFiles(set(self.extents()), copies_in)
 
         def read(ids: NDArray[np.integer[Any]]) -> Floats:
             if not len(ids):
@@ -206,30 +212,46 @@ class _OpenFiles:
     Only reading all of it could tell that from a `touch`, so that counts too.
     """
 
-    def __init__(self, paths: set[Path]) -> None:
-        self._descriptors: dict[Path, int] = {}
-        for path in paths:
+    def __init__(self, extents: set[Extent], copies_in: Path | None) -> None:
+        self._places: dict[Extent, tuple[int, int]] = {}  # a descriptor, and the offset in its file
+        for extent in extents:
             try:
-                self._descriptors[path] = os.open(path, os.O_RDONLY)
+                copy = _private_copy(extent, copies_in) if copies_in else None
+                place = (os.open(extent.path, os.O_RDONLY), extent.offset) if copy is None else (copy, 0)
             except OSError as error:
-                raise _unreadable(path, error) from None
-            weakref.finalize(self, os.close, self._descriptors[path])
-        self._stamps = {path: self._stamp(path) for path in paths}
+                raise _unreadable(extent.path, error) from None
+            weakref.finalize(self, os.close, place[0])
+            self._places[extent] = place
+        self._stamps = {extent: self._stamp(extent) for extent in extents}
 
     def read(self, extent: Extent, row_bytes: int, rows: Indices) -> Bytes:
-        descriptor = self._descriptors[extent.path]
-        data = b"".join([os.pread(descriptor, row_bytes, extent.offset + row * row_bytes) for row in rows.tolist()])
-        if self._stamp(extent.path) != self._stamps[extent.path]:  # afterwards, since a write may come at any time
+        descriptor, offset = self._places[extent]
+        data = b"".join([os.pread(descriptor, row_bytes, offset + row * row_bytes) for row in rows.tolist()])
+        if self._stamp(extent) != self._stamps[extent]:  # afterwards, since a write may come at any time
             raise SetupError(
                 f"{extent.path} was changed while it was served. Save new weights under another name, or rename "
                 "them over the old."
             )
         return np.frombuffer(data, np.uint8).reshape(len(rows), row_bytes)
 
-    def _stamp(self, path: Path) -> tuple[int, int]:
+    def _stamp(self, extent: Extent) -> tuple[int, int]:
         """Not the ctime, which a rename, a link or a deletion changes too."""
-        status = os.fstat(self._descriptors[path])
+        status = os.fstat(self._places[extent][0])
         return status.st_size, status.st_mtime_ns
+
+
+def _private_copy(extent: Extent, folder: Path) -> int | None:
+    """The descriptor of a nameless file with these bytes, or None where there is no room for one."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with extent.path.open("rb") as source, tempfile.TemporaryFile(dir=folder) as copy:
+            source.seek(extent.offset)
+            for done in range(0, extent.length, _COPIED_AT_ONCE):
+                copy.write(source.read(min(_COPIED_AT_ONCE, extent.length - done)))
+            copy.flush()
+            return os.dup(copy.fileno())
+    except OSError:
+        return None
 
 
 def _unreadable(path: Path, error: Exception) -> SetupError:

@@ -81,6 +81,13 @@ def test_a_row_reader_refuses_a_file_that_was_written_over(path, kept):
         read(np.array([3]))
 
 
+def test_a_row_reader_with_a_copy_goes_on_when_its_file_is_written_over(path, tmp_path):
+    read = stored(path).expert(2).row_reader(tmp_path / "copies")
+    path.write_bytes(b"the next checkpoint")
+    assert np.array_equal(read(np.array([3, 0])), VALUES[2][[3, 0]])
+    assert not any((tmp_path / "copies").iterdir())
+
+
 def test_bfloat16_rounds_to_the_nearest_even():
     values = np.array([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-8 + 2**-20], np.float32)
     assert from_array(values, "BF16").to_float32().tolist() == [1, 1 + 2**-6, 1 + 2**-7]

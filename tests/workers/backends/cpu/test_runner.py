@@ -13,9 +13,10 @@ from muster.workers.engine.scheduler import Scheduler
 from muster.workers.models.forward_batch import build_forward_batch
 from muster.workers.models.sharding import shard_spec
 from muster.workers.parallel.tensor.group import Group
-from tests.support.cpu import cpu_runner, layout_for, new_sequence, prompt_logits, spec_of
+from tests.support.cpu import Run, cpu_runner, layout_for, new_sequence, prompt_logits, spec_of
 from tests.support.families import prompt_of, save_case
 from tests.support.gguf_files import write_llama
+from tests.support.models import save_random_model
 
 PROMPT = [token % 200 for token in prompt_of(150)]
 
@@ -90,3 +91,10 @@ def test_a_prompt_is_scored_a_few_rows_at_a_time_beside_other_requests(tmp_path)
     assert found == pytest.approx(expected[np.arange(len(PROMPT) - 1), PROMPT[1:]], abs=1e-4)
     assert scored.token_ids[-1] == logits[-1].argmax()
     assert plain.token_ids[-1] == prompt_logits(path, PROMPT[1:9])[-1].argmax()
+
+
+def test_a_trainer_may_save_over_the_safetensors_that_are_served(tmp_path):
+    runner = cpu_runner(folder := save_random_model(tmp_path))
+    before = Run(runner, [PROMPT], 4).logits
+    (weights := folder / "model.safetensors").write_bytes(bytes(weights.stat().st_size))
+    assert np.array_equal(Run(runner, [PROMPT], 4).logits, before)

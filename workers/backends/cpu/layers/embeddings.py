@@ -10,6 +10,7 @@ from muster.workers.backends.cpu.kernels.layers.streams import gate_by_match
 from muster.workers.backends.cpu.kernels.simd import Ints
 from muster.workers.backends.cpu.layers.recorder import Destination, Recorder
 from muster.workers.backends.cpu.layers.recurrent import record_conv, state_chunks
+from muster.workers.backends.cpu.packing.cache import WeightCache
 from muster.workers.backends.cpu.workspace import Buffer
 from muster.workers.models.forward_batch import ForwardBatch
 from muster.workers.models.spec import Embedding, ModelSpec, NgramEmbedding, PerLayerEmbedding, PerLayerInput
@@ -21,7 +22,10 @@ _GATES = {"silu": elementwise.SILU, "gelu_tanh": elementwise.GELU_TANH}
 def record_embedding(recorder: Recorder, state: Buffer, spec: Embedding, model: ModelSpec, group: Group) -> None:
     """Fills `state`, [tokens, ModelSpec.state_width]."""
     *streams, per_layer = recorder.split(state, [model.hidden_size] * model.streams + [model.per_layer_size])
-    read_rows, own = spec.table.row_reader(), model.vocabulary
+    # A trainer may save over its last checkpoint. The hub's cache, whose files are links, is never written over.
+    paths = [extent.path for extent in spec.table.extents()]
+    may_change = any(path.suffix == ".safetensors" and not path.is_symlink() for path in paths)
+    read_rows, own = spec.table.row_reader(WeightCache().folder if may_change else None), model.vocabulary
 
     def look_up() -> None:
         ids = recorder.batch.token_ids
