@@ -66,6 +66,7 @@ async def apply(controller: Controller, desired: DesiredState) -> dict[str, Any]
     served = {*(name for each in after.values() for name in (each.name, *each.aliases))}
     served |= controller.served_names() - {name for each in listed.values() for name in (each.name, *each.aliases)}
     warnings = [warning for _, key in keys for warning in unknown_model_warnings(key, served)]
+    warnings += [warning for listing in changed for warning in controller.placer.preview(listing)["warnings"]]
 
     def decide_keys() -> dict[tuple[str, str], object]:
         """Worked out anew: a key that was revoked while models loaded must stay so."""

@@ -128,7 +128,8 @@ class Machines:
             "address": machine.address,
             "state": self.state_of(machine),
             "paused": status.paused,
-            "devices": devices,
+            "devices": [device for device in devices if not device["is_gpu_host"]],
+            "host": next((device for device in devices if device["is_gpu_host"]), None),
             "workers": [run.worker for run in status.runs],
             "memory_used": _memory_used(list(status.runs)),
         }

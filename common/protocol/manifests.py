@@ -21,7 +21,7 @@ _VOCABULARY_ENTRY_BYTES = 1200  # in a tokenizer; Llama 3's and Gemma 4's take 1
 _USUAL_TOKENIZER_BYTES = 96 << 20  # which the working bytes include
 _BITS = {"float32": 32, "float16": 16, "bfloat16": 16, "int8": 8.5, "int4": 4.5}  # a weight, with its share of a scale
 _BACKENDS = ("cpu", "cuda", "mlx", "transformers", "vllm", "llama.cpp")  # whose needs are known
-_BACKENDS_WITH = {  # those that take each of these options; a worker on any other refuses it
+BACKENDS_WITH = {  # those that take each of these options; a worker on any other refuses it
     "quantization": ("cpu", "mlx"),
     "kv_cache_dtype": ("cpu", "llama.cpp"),
     "experts_from_disk": ("cpu", "llama.cpp"),
@@ -88,6 +88,7 @@ class LoadOptions(NamedTuple):
     experts_from_disk: bool = False
     max_prefill_tokens: int = DEFAULT_PREFILL_TOKENS
     is_text_only: bool = False  # other flags keep a model that takes images on our own engine
+    has_mlx: bool = True  # a Mac without it runs models as any CPU does
 
 
 class Footprint(NamedTuple):
@@ -234,8 +235,8 @@ class Source(Struct, frozen=True, kw_only=True):
         held = int(part.values * _BITS[narrowed] / 8) if narrowed in _BITS else part.stored_bytes
         if precision.backend != "transformers":
             return held
-        if sizes.is_quantized:  # it expands what it has no kernels for
-            return max(held, 2 * part.values)
+        if sizes.is_quantized:  # a CPU has no kernels for most methods, so there the weights are expanded
+            return max(held, 2 * part.values) if precision.device == "cpu" else part.stored_bytes
         # While it converts them, the stored weights are mapped beside their copy.
         return held + part.stored_bytes if precision.device == "cpu" and held != part.stored_bytes else held
 
@@ -249,10 +250,10 @@ class Source(Struct, frozen=True, kw_only=True):
             return "cpu" if precision.device == "cpu" and sizes.obstacle is None else "llama.cpp"
         if sizes.vision and not (precision.is_text_only or precision.quantization or precision.experts_from_disk):
             return "transformers"
-        if precision.device == "apple":
+        if precision.device == "apple" and precision.has_mlx:
             return "mlx"
         is_declined = sizes.obstacle or (precision.device == "cuda" and sizes.cuda_obstacle)
-        return "transformers" if is_declined else precision.device
+        return "transformers" if is_declined else "cuda" if precision.device == "cuda" else "cpu"
 
     def _refusal(self, sizes: ModelSizes, precision: LoadOptions) -> str | None:
         backend = precision.backend
@@ -266,7 +267,7 @@ class Source(Struct, frozen=True, kw_only=True):
             return f"The {backend} backend does not run GGUF files. Use cpu or llama.cpp."
         if obstacle := {"cpu": sizes.obstacle, "cuda": sizes.obstacle or sizes.cuda_obstacle}.get(backend):
             return obstacle
-        for name, backends in _BACKENDS_WITH.items():
+        for name, backends in BACKENDS_WITH.items():
             if backend not in backends and getattr(precision, name) != getattr(LoadOptions(), name):
                 return (
                     f"The {backend} backend has no --{name.replace('_', '-')}, which is for {' and '.join(backends)}."

@@ -15,16 +15,21 @@ _ADD_A_MACHINE = "Add one with `launch-worker`, without --model-path."
 def fit_whole(sizing: Sizing, targets: Sequence[Target], room: Room) -> list[Share] | None:
     """Places a whole replica on the first of `targets` that has room. Those that would leave a GPU idle come last."""
     for target in sorted(targets, key=lambda target: sizing.leaves_gpu_idle(target.device)):
-        if not sizing.refusal(target) and (least := sizing.least_memory(target.device)) <= room(target):
+        if sizing.refusal(target) or (least := sizing.least_memory(target.device)) > room(target):
+            continue
+        if _has_host_memory(sizing, target, room(target)):
             return [Share(target, None, least)]
     return None
 
 
 def needs_split(sizing: Sizing, targets: Sequence[Target]) -> bool:
-    """A model that fits one machine is never split unasked, even while other models take that machine's room."""
+    """A model that fits one machine is never split unasked, even while other models take that machine's room.
+
+    Nor is one that would fit but for a setting: a stage would take that setting, on a slower backend.
+    """
     if count := sizing.listing.split:
         return count > 1
-    return not fit_whole(sizing, targets, lambda target: target.capacity)
+    return not any(map(sizing.fits_alone, targets)) and not any(map(sizing.is_kept_off_by_setting, targets))
 
 
 def fit(sizing: Sizing, targets: Sequence[Target], room: Room, *, is_split: bool) -> list[Share] | None:
@@ -49,14 +54,17 @@ def is_as_listed(sizing: Sizing, member: ReplicaPart) -> bool:
 
 def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
     """Why it would not fit even if these devices ran nothing else. None if it would, or there is none."""
-    is_split = needs_split(sizing, targets)
-    if not targets or fit(sizing, targets, lambda target: target.capacity, is_split=is_split):
+    if not targets or _on_idle_devices(sizing, targets):
         return None
+    if refusal := _refused_setting(sizing, targets):
+        return refusal
     name, count = sizing.listing.name, sizing.listing.split or 0
     able = [target for target in targets if not sizing.refusal(target, is_stage=count > 1)]
     stages = [target for target in targets if count != 1 and not sizing.refusal(target, is_stage=True)]
-    if not (able := able or stages):
-        return f"No machine can run {name}. {sizing.refusal(targets[0], is_stage=count > 1)}"
+    why_unable = None if able else sizing.refusal(targets[0], is_stage=count > 1)
+    if not able and len(stages) < 2 and not any(target.device.is_gpu_host for target in stages):
+        return f"No machine can run {name}. {why_unable}"
+    able = able or stages
     if count > max(1, len(stages)):
         return f"{name} is to be split over {count} machines, and {len(stages)} can take a stage. {_ADD_A_MACHINE}"
     if count > len(sizing.footprint(able[0].device, is_stage=True).cuts) > 0:
@@ -66,6 +74,8 @@ def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
         f"{name} needs {readable_size(sizing.least_memory(largest.device))} of memory, and the largest machine, "
         f"{largest.machine}, has {readable_size(largest.capacity)}."
     )
+    if why_unable:
+        figures += f" No machine can run it whole. {why_unable}"
     if len(stages) > 1:
         chosen = sorted(stages, key=lambda target: -target.capacity)[: count or None]
         each = sizing.footprint(chosen[0].device, is_stage=True).working_bytes
@@ -77,7 +87,7 @@ def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
             figures += " The first stage needs a CPU, which a machine with GPUs offers only with --backend auto."
     if count != 1 and (stages or len(targets) > 1):
         refusals = (sizing.refusal(target, is_stage=True) for target in targets)
-        if refusal := next(filter(None, refusals), None):
+        if (refusal := next(filter(None, refusals), None)) and refusal != why_unable:
             figures += f" {'Not every' if stages else 'No'} device can take a stage. {refusal}"
     return (
         f"{figures} Add {'a' if stages else 'a larger'} machine, or use quantisation: {_smaller(sizing, largest)}."
@@ -85,9 +95,28 @@ def why_never(sizing: Sizing, targets: Sequence[Target]) -> str | None:
     )
 
 
+def placement_warnings(sizing: Sizing, shares: Sequence[Share]) -> list[str]:
+    """What an admin would not expect of a replica that is placed so."""
+    listing, warnings = sizing.listing, []
+    if hosts := sorted({share.target.machine for share in shares if share.target.device.is_gpu_host}):
+        part = "partly " * any(share.target.device.gpus for share in shares)
+        warnings.append(f"{listing.name} runs {part}on the CPU of {' and '.join(hosts)}, far slower than on a GPU.")
+    sizes = listing.source.sizes
+    if sizes and sizes.vision and any(share.layers for share in shares):
+        warnings.append(f"{listing.name} serves text only: it takes images only where one device holds it whole.")
+    return warnings
+
+
+def expected_warnings(sizing: Sizing, targets: Sequence[Target]) -> list[str]:
+    """Those of a model that has no room yet."""
+    return placement_warnings(sizing, _on_idle_devices(sizing, targets) or [])
+
+
 def why_not_now(sizing: Sizing, candidates: Sequence[Target], targets: Sequence[Target]) -> str:
     """`candidates` are those of `targets` that are open, and hold no replica of it."""
-    is_split = needs_split(sizing, [target for target in targets if target.is_open])
+    is_split = needs_split(sizing, present := [target for target in targets if target.is_open])
+    if refusal := _refused_setting(sizing, present):
+        return refusal
     if not (candidates := [target for target in candidates if is_split or sizing.may_be_whole_on(target.device)]):
         return f"No {'other ' if targets else ''}machine is free to take it. {_ADD_A_MACHINE}"
     if is_split:
@@ -100,10 +129,37 @@ def why_not_now(sizing: Sizing, candidates: Sequence[Target], targets: Sequence[
     if not able:
         return f"No other machine can run it. {sizing.refusal(candidates[0])}"
     best = max(able, key=lambda target: target.free())
+    if sizing.least_memory(best.device) <= best.free() and not _has_host_memory(sizing, best, best.free()):
+        return (
+            f"It needs {readable_size(sizing.spill(best.device, best.free()))} of host memory beside the GPU of "
+            f"{best.machine}, and other models have taken that. Add a larger machine, or remove a model."
+        )
     return (
         f"It needs {readable_size(sizing.least_memory(best.device))} of memory, and the most that is free is "
         f"{readable_size(max(best.free(), 0))} of the {readable_size(best.device.memory)} on {best.machine}. "
         "Add a larger machine, or remove a model."
+    )
+
+
+def _on_idle_devices(sizing: Sizing, targets: Sequence[Target]) -> list[Share] | None:
+    idle = [Target(each.machine, each.index, each.device, [], agent_version=each.agent_version) for each in targets]
+    return fit(sizing, idle, Target.free, is_split=needs_split(sizing, idle))
+
+
+def _has_host_memory(sizing: Sizing, target: Target, room: int) -> bool:
+    device = target.device
+    return not target.host or target.has_room_to_spill(sizing.spill(device, sizing.memory_within(room, device)))
+
+
+def _refused_setting(sizing: Sizing, targets: Sequence[Target]) -> str | None:
+    """The refusal, if only a setting keeps it from running whole."""
+    if (sizing.listing.split or 1) > 1 or any(map(sizing.fits_alone, targets)):
+        return None
+    if not (target := next(filter(sizing.is_kept_off_by_setting, targets), None)):
+        return None
+    return (
+        f"{target.machine} is large enough for {sizing.listing.name}, but refuses a setting. {sizing.refusal(target)} "
+        "Leave that setting out, or give --backend cpu."
     )
 
 

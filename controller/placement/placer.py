@@ -15,9 +15,17 @@ from muster.common.sizes import readable_size
 from muster.controller.catalog import Catalog, Listing
 from muster.controller.events import Events
 from muster.controller.machines import Machine, Machines
-from muster.controller.placement.fitting import fit, needs_split, why_never, why_not_now
+from muster.controller.placement.fitting import (
+    expected_warnings,
+    fit,
+    needs_split,
+    placement_warnings,
+    why_never,
+    why_not_now,
+)
 from muster.controller.placement.planner import Planner, RecentUse, Shortage
 from muster.controller.placement.sizing import Sizing
+from muster.controller.placement.spilling import share_host_memory
 from muster.controller.placement.targets import Replica, Target, replicas_of
 from muster.controller.traffic import Traffic
 
@@ -46,7 +54,7 @@ class Placer:
         self._placing = asyncio.Lock()
 
     def targets(self) -> list[Target]:
-        return [
+        targets = [
             Target(
                 machine.name,
                 index,
@@ -59,6 +67,8 @@ class Placer:
             for machine in self._machines
             for index, device in enumerate(machine.status.devices)
         ]
+        share_host_memory(targets, self._catalog.listings)
+        return targets
 
     def replicas(self, model: str) -> list[Replica]:
         return replicas_of(model, self.targets())
@@ -76,14 +86,17 @@ class Placer:
         sizing, targets, placement = Sizing(listing), self.targets(), list[dict[str, Any]]()
         for target in targets:
             target.runs = [run for run in target.runs if run.models[0] != listing.name]
+        share_host_memory(targets, self._catalog.listings)
         spares = sorted((each for each in targets if each.is_open), key=lambda each: (-each.device.speed, -each.free()))
         is_split, count = needs_split(sizing, spares), 0
+        warnings: list[str] = []
         while count < listing.replicas and (shares := fit(sizing, spares, Target.free, is_split=is_split)):
             for target, layers, _ in shares:
                 spares.remove(target)
                 where = {"replica": count, "machine": target.machine, "device": target.device.name}
                 memory = sizing.memory_within(target.free(), target.device, layers)
                 placement.append(where | {"layers": layers and [layers[0], layers[-1]], "memory": memory})
+            warnings += (each for each in placement_warnings(sizing, shares) if each not in warnings)
             count += 1
         reason = None
         if count < listing.replicas:
@@ -91,7 +104,8 @@ class Placer:
         if too_little := _too_little_memory(sizing, targets):
             reason, placement = too_little, []
         about = {"name": listing.name, "size": listing.source.size, "memory_needed": sizing.least_anywhere(targets)}
-        return about | {"fits": bool(placement), "reason": reason, "placement": placement}
+        warnings = warnings if placement else expected_warnings(sizing, targets)
+        return about | {"fits": bool(placement), "reason": reason, "placement": placement, "warnings": warnings}
 
     def is_coming(self, model: str) -> bool:
         """Whether the last plan loaded it, or made room for it."""

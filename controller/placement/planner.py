@@ -188,6 +188,8 @@ class Planner:
             order = Load(listing.name, listing.source, listing.version, target.index, memory, listing.options, stage)
             self.orders.append((target.machine, order))
             target.promised += memory + target.device.overhead - target.taken_by(target.runs_of(listing.name))
+            if not stage:
+                target.spill += sizing.spill(target.device, memory)
             self.coming.add(listing.name)
 
     def _evictable(self, target: Target) -> list[Run]:

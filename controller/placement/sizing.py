@@ -1,12 +1,13 @@
 """What a listed model needs of a device: a backend that runs it there, and memory."""
 
 from collections.abc import Iterable
+from itertools import combinations
 
 from msgspec.structs import replace
 
 from muster.common.cache_pools import LEAST_CACHE_TOKENS
 from muster.common.protocol.machines import DeviceInfo, ModelOptions
-from muster.common.protocol.manifests import Footprint, LoadOptions
+from muster.common.protocol.manifests import BACKENDS_WITH, Footprint, LoadOptions
 from muster.controller.catalog import Listing
 from muster.controller.placement.targets import Target
 
@@ -37,6 +38,7 @@ class Sizing:
                 experts_from_disk=bool(options.experts_from_disk),
                 max_prefill_tokens=device.max_prefill_tokens,
                 is_text_only=device.is_text_only,
+                has_mlx="mlx" in device.backends,
             )
             # A machine of an earlier release names no backends, and sizes its cache by the files alone.
             source = self.listing.source if device.backends else replace(self.listing.source, sizes=None)
@@ -60,6 +62,24 @@ class Sizing:
             return "Only a model on the cpu or cuda backend, without tensor parallelism, can be split."
         return footprint.refusal
 
+    def fits_alone(self, target: Target) -> bool:
+        """Whether it would run there whole, if that device ran nothing else."""
+        return not self.refusal(target) and self.least_memory(target.device) <= target.capacity
+
+    def is_kept_off_by_setting(self, target: Target) -> bool:
+        """Whether it would fit there alone, but for settings that the backend there does not take."""
+        if not self.footprint(target.device).refusal:
+            return False
+        options = self._options.over(target.device.defaults)
+        given = [name for name in BACKENDS_WITH if getattr(options, name) not in (None, "auto")]
+        for count in range(len(given)):
+            for unset in map(dict.fromkeys, combinations(given, count + 1)):
+                device = replace(target.device, defaults=replace(target.device.defaults, **unset))
+                plain = Target(target.machine, target.index, device, [], agent_version=target.agent_version)
+                if Sizing(replace(self.listing, **unset)).fits_alone(plain):
+                    return True
+        return False
+
     def may_be_whole_on(self, device: DeviceInfo) -> bool:
         """The CPU beside GPUs takes a whole model only in a layout that no GPU can run."""
         return not device.is_gpu_host or self.listing.source.is_ollamas_own
@@ -76,10 +96,14 @@ class Sizing:
         A GGUF that is too large for a GPU takes all of it, and llama.cpp leaves the rest on the CPU, experts first.
         """
         needed, whole = self.footprint(device).memory(self._least_tokens(device)), device.memory - device.overhead
-        backend = self._options.over(device.defaults).backend
-        is_readable = self.listing.source.is_gguf and not self.listing.source.is_ollamas_own
-        offloads = is_readable and "llama.cpp" in device.backends and backend in (None, "auto", "llama.cpp")
-        return whole if offloads and 0 < whole < needed <= whole + device.host_memory else needed
+        return whole if self._may_spill(device) and 0 < whole < needed <= whole + device.host_memory else needed
+
+    def spill(self, device: DeviceInfo, reserved: int) -> int:
+        """The host memory that llama.cpp takes, for weights and cache, once it has all of a GPU."""
+        if not self._may_spill(device) or reserved < device.memory - device.overhead:
+            return 0
+        tokens = max(self._options.over(device.defaults).context_length or 0, _USUAL_CACHE_TOKENS)
+        return max(0, min(self.footprint(device).memory(tokens) - reserved, device.host_memory))
 
     def least_memory(self, device: DeviceInfo) -> int:
         return max(self.listing.memory or 0, self.bare_memory(device))
@@ -108,6 +132,11 @@ class Sizing:
         if not (self.listing.concurrency and self.listing.context_length):
             usual = min(usual, _USUAL_CACHE_TOKENS)
         return [*(usual >> halvings for halvings in range(usual.bit_length()) if usual >> halvings > least), least]
+
+    def _may_spill(self, device: DeviceInfo) -> bool:
+        backend = self._options.over(device.defaults).backend
+        is_readable = self.listing.source.is_gguf and not self.listing.source.is_ollamas_own
+        return is_readable and "llama.cpp" in device.backends and backend in (None, "auto", "llama.cpp")
 
     def _least_tokens(self, device: DeviceInfo) -> int:
         """A context that the admin asked for must really fit."""

@@ -25,6 +25,9 @@ class Target:
     joined_at: float = 0.0
     promised: int = 0  # bytes, to models that this plan loads or makes room for
     leaving: set[str] = field(default_factory=set)  # the workers that this plan gives up
+    host: "Target | None" = field(default=None, repr=False)  # of a GPU: the CPU beside it, whose memory it spills into
+    hosted: list["Target"] = field(default_factory=list, repr=False)  # of that CPU: the GPUs
+    spill: int = 0  # bytes of the host's memory that this GPU's model takes
 
     @property
     def capacity(self) -> int:
@@ -34,7 +37,11 @@ class Target:
     def free(self, once_left: bool = False) -> int:
         """The memory for one more model: now, or once the workers that are leaving have left."""
         held = (run for run in self.runs if not (once_left and self.is_leaving(run)))
-        return self.capacity - self.promised - self.taken_by(held)
+        return self.capacity - self.promised - self.taken_by(held) - sum(gpu.spill for gpu in self.hosted)
+
+    def has_room_to_spill(self, size: int) -> bool:
+        """A model that spills has the whole GPU, so what spills from that GPU now will have left."""
+        return not size or not self.host or min(size, self.host.capacity) <= self.host.free() + self.spill
 
     def taken_by(self, runs: Iterable[Run]) -> int:
         return sum(run.memory + self.device.overhead for run in runs)

@@ -31,7 +31,14 @@ def machine_rows(controller: Controller, *, with_away: bool = False) -> list[dic
     machines, enrolled = controller.machines, controller.enrolments.enrolled()
     states = {name: "away" for name in enrolled if with_away} | dict.fromkeys(machines.paused_by_admin, "paused")
     states |= dict.fromkeys(revoked := controller.enrolments.revoked(), "revoked")
-    unlinked: dict[str, Any] = {"address": None, "paused": None, "devices": [], "workers": [], "memory_used": None}
+    unlinked: dict[str, Any] = {
+        "address": None,
+        "paused": None,
+        "devices": [],
+        "host": None,
+        "workers": [],
+        "memory_used": None,
+    }
     rows = {name: {"name": name, "state": state} | unlinked for name, state in states.items()}
     for machine in machines:
         is_revoked = machine.name in revoked and machine.instance in revoked[machine.name].instances

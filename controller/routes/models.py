@@ -15,10 +15,11 @@ def model_routes(controller: Controller) -> APIRouter:
     router, describe = APIRouter(), controller.placer.describe
 
     async def save(listing: Listing, *, dry_run: bool) -> Response:
+        preview = controller.placer.preview(listing)
         if dry_run:
-            return json_response(controller.placer.preview(listing))
+            return json_response(preview)
         await controller.editor.save(listing)
-        return json_response(describe(listing))
+        return json_response(describe(listing) | {"warnings": preview["warnings"]})
 
     @router.get("/models")
     async def list_models() -> Response:

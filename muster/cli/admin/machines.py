@@ -103,7 +103,8 @@ def _device_cells(machine: Json) -> list[list[str | None]]:
             f"{readable_size(device['memory_reserved'])} of {readable_size(device['memory'])}",
             used(device),
         ]
-        for device in machine["devices"]
+        for device in [*machine["devices"], machine.get("host")]
+        if device
     ] or [[None, None, used(machine)]]
 
 

@@ -11,7 +11,7 @@ import typer
 from rich.console import RenderableType
 
 from muster.cli.admin.calls import call, edit_body, in_path
-from muster.cli.admin.output import OutputFlags, seconds_of, show, table, text
+from muster.cli.admin.output import OutputFlags, seconds_of, show, table, text, warn
 from muster.client import Json
 from muster.common.errors import SetupError
 from muster.common.printable import printable
@@ -94,6 +94,7 @@ def _add(
     async def add() -> None:
         body = {"model_path": as_others_see(model), "name": options.name or model, "revision": options.revision}
         row = await call(client, "POST", "models", body | settings.given() | {"dry_run": settings.dry_run or None})
+        warn(row.get("warnings", ()))
         if settings.dry_run:
             return _show_fit(output, row)
         return _show_standing(output, row if options.no_wait else await _follow(client, row))
@@ -118,6 +119,7 @@ def _edit(
     async def edit() -> None:
         body = edit_body(settings.given(), reset, {each.replace("_", "-"): each for each in _SETTINGS})
         row = await call(client, "PATCH", f"models/{in_path(name)}", body | {"dry_run": settings.dry_run})
+        warn(row.get("warnings", ()))
         (_show_fit if settings.dry_run else _show_standing)(output, row)
 
     run_client(edit)

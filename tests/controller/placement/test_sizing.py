@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from safetensors.numpy import save_file
 
 from muster.common.errors import RequestError
-from muster.common.protocol.machines import DeviceInfo, Load, ModelOptions
-from muster.common.protocol.manifests import OLLAMAS_LAYOUT, File, LoadOptions, Source
+from muster.common.protocol.machines import DeviceInfo, Load, ModelOptions, Run
+from muster.common.protocol.manifests import OLLAMAS_LAYOUT, File, LoadOptions, ModelSizes, PartSizes, Source
 from muster.controller.catalog import Listing
 from muster.controller.models.editing import ModelEntry, _with_settings
-from muster.controller.placement.fitting import why_never
+from muster.controller.placement.fitting import expected_warnings, why_never
 from muster.controller.placement.planner import Planner, RecentUse
 from muster.controller.placement.sizing import Sizing
+from muster.controller.placement.spilling import share_host_memory
 from muster.controller.placement.targets import Target
 from muster.workers.backends import selection
 from muster.workers.backends.cpu.loading import _plan_memory
@@ -210,3 +211,70 @@ def test_a_model_that_takes_images_is_sized_for_the_backend_that_runs_it(
     if backend == "transformers":
         assert footprint.head_bytes + sum(footprint.layer_bytes) == pytest.approx(listing.source.size, rel=0.01)
         assert "For text alone, --backend cpu needs" in why_never(Sizing(listing), targets_of({"a": cpu(GIB / 2)}))
+
+
+def seeing(source):
+    return replace(source, sizes=replace(source.sizes, vision=PartSizes(values=1 << 20, stored_bytes=2 << 20)))
+
+
+def test_a_model_that_fits_but_for_a_setting_is_refused_and_not_split():
+    dense, half = source_of("Phi-4-mini"), {"kv_cache_dtype": "float16"}
+    mac = replace(cpu(32 * GIB), kind="apple", backends=frozenset({"cpu", "mlx"}))
+    for source, backend, devices in [
+        (dense, "cuda", {"a": gpu(24), "b": host(64)}),
+        (dense, "mlx", {"a": mac}),
+        (dense, "mlx", {"a": mac, "b": mac}),
+        (seeing(dense), "transformers", {"a": cpu(32 * GIB), "b": cpu(32 * GIB)}),
+    ]:
+        listing = Listing(name="m", source=source, **half)
+        reason = why_never(Sizing(listing), targets_of(devices))
+        assert f"The {backend} backend has no --kv-cache-dtype" in reason and "GiB" not in reason
+        plan = Planner([listing], targets_of(devices), {"m": RecentUse()})
+        assert not plan.orders and plan.shortages["m"].reason == reason
+        assert len(loads(source, half | {"backend": "cpu"}, **devices)) == 1
+    assert len(layers(dense, half | {"split": 2}, a=mac, b=mac)) == 2
+    without_mlx = replace(mac, backends=frozenset({"cpu"}))
+    assert layers(dense, half, a=without_mlx, b=without_mlx) == {"a": None}
+    small = targets_of({"a": replace(mac, memory=GIB)})
+    assert "has no --kv-cache-dtype" in why_never(Sizing(Listing(name="m", source=dense, **half)), small)
+
+
+def test_an_admin_is_warned_of_a_gpus_host_and_of_lost_images():
+    def warnings(source, **devices):
+        return expected_warnings(Sizing(Listing(name="m", source=source)), targets_of(devices))
+
+    source = seeing(source_of("Qwen3.5-4B"))
+    assert not warnings(source, gpu=gpu(24), box=host(64))
+    slow, blind = warnings(source, gpu=gpu(7), box=host(64))
+    assert "runs on the CPU of box" in slow and "text only" in blind
+    assert warnings(source, a=cpu(6 * GIB), b=cpu(6 * GIB)) == [blind]
+
+
+def test_transformers_expands_quantised_weights_only_on_a_cpu():
+    layer = PartSizes(values=20 * GIB, stored_bytes=12 * GIB)
+    source = Source(path="m", files=(), sizes=ModelSizes(head=PartSizes(), layers=(layer,), is_quantized=True))
+    on_gpu, on_cpu = (source.footprint(LoadOptions("transformers", device)) for device in ("cuda", "cpu"))
+    assert (on_gpu.layer_bytes, on_cpu.layer_bytes) == ((12 * GIB,), (40 * GIB,))
+
+
+def test_a_spill_from_the_gpu_and_a_model_on_its_host_share_the_same_memory():
+    card = replace(gpu(4), backends=frozenset({"llama.cpp"}), host_memory=20 * GIB)
+    gguf = Listing(name="gguf", source=Source(path="g", files=(File("g.gguf", 20 * GIB, "g"),)))
+    other = Listing(name="other", source=source_of("Qwen3.5-4B"))
+
+    def plan(listings, runs=()):
+        targets = [
+            Target("box", index, device, [run for run in runs if run.device == index])
+            for index, device in enumerate([card, host(20)])
+        ]
+        share_host_memory(targets, {listing.name: listing for listing in listings})
+        return Planner(listings, targets, {listing.name: RecentUse() for listing in listings})
+
+    for first, second in [(gguf, other), (other, gguf)]:
+        ((_, load),) = plan([first, second]).orders
+        assert load.model == first.name
+        held = {name: getattr(load, name) for name in ("device", "memory", "stage", "options")}
+        run = Run(worker="w", models=(load.model,), state="ready", digest=load.source.digest, **held)
+        later = plan([second, first], [run])
+        assert not later.orders and list(later.shortages) == [second.name]
+    assert "of host memory beside the GPU" in later.shortages["gguf"].reason

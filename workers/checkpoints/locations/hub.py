@@ -57,7 +57,9 @@ def cached_snapshot(name: HubName) -> tuple[Path, dict[str, ModelFile]] | None:
 def list_repository(name: HubName) -> tuple[Path, dict[str, ModelFile]]:
     """The folder that downloads go to, and the files on the hub. Nothing is downloaded."""
     with _explained(name.repository):
-        about = hub.HfApi().model_info(name.repository, revision=name.revision, timeout=10)
+        about = _retried(
+            lambda: hub.HfApi().model_info(name.repository, revision=name.revision, timeout=10), _is_hiccup
+        )
     folder = _cache_folder(name) / "snapshots" / str(about.sha)
     return folder, {each.rfilename: HubFile(name, folder, each.rfilename) for each in about.siblings or ()}
 
@@ -113,7 +115,7 @@ class HubFile(ModelFile):
     def read_range(self, offset: int, length: int) -> bytes:
         if not self.is_here():
             with _explained(self._repository):
-                content = _retried(lambda: self._download_range(offset, length))
+                content = _retried(lambda: self._download_range(offset, length), _may_pass)
             if content is not None:
                 return content
             self.fetch()
@@ -142,7 +144,7 @@ class HubFile(ModelFile):
     @cached_property
     def _about(self) -> "hub.HfFileMetadata":
         with _explained(self._repository):
-            return _retried(lambda: hub.get_hf_file_metadata(self._url))
+            return _retried(lambda: hub.get_hf_file_metadata(self._url), _may_pass)
 
 
 def _cache_folder(name: HubName) -> Path:
@@ -156,12 +158,12 @@ def _cached_commit(name: HubName) -> str:
     return revision
 
 
-def _retried(request: Callable[[], _Answer]) -> _Answer:
+def _retried(request: Callable[[], _Answer], may_pass: Callable[[Exception], bool]) -> _Answer:
     for seconds in _RETRY_SECONDS:
         try:
             return request()
         except Exception as error:
-            if not _may_pass(error):
+            if not may_pass(error):
                 raise
         time.sleep(seconds)
     return request()
@@ -175,6 +177,13 @@ def _may_pass(error: Exception) -> bool:
     """A broken connection, or a server that is busy or failing."""
     status = _status_of(error) or 500
     return (status >= 500 or status in (408, 429)) and not isinstance(error, errors.OfflineModeIsEnabled)
+
+
+def _is_hiccup(error: Exception) -> bool:
+    """A passing fault of a hub that was reached. Without a network, a model that is downloaded must start at once."""
+    if _status_of(error):
+        return _may_pass(error)
+    return type(error).__name__ in ("ReadError", "RemoteProtocolError")  # of httpx or httpx2, by the library's release
 
 
 @contextmanager

@@ -108,6 +108,8 @@ class WeightCache:
         for path in (*self.folder.glob("*.packed"), *self.folder.glob("*.partial")):
             with contextlib.suppress(OSError):
                 stats[path] = path.stat()
+        if self._limit is None:  # one beyond the default limit was let in as needed, and is not this limit's to evict
+            stats = {path: stat for path, stat in stats.items() if stat.st_size <= limit}
         held = sum(stat.st_size for stat in stats.values())
         room = min(limit - held, disk.free - kept_free)
         if size <= room + held:  # otherwise nothing is evicted in vain

@@ -1,6 +1,7 @@
 // Adding, editing and removing a listed model, and seeing beforehand where it would fit.
 
 import { admin } from "../api.js";
+import { toast } from "../kit/announce.js";
 import { askFirst, inWordsOf, openDialog } from "../kit/dialog.js";
 import { h, patch } from "../kit/dom.js";
 import { size } from "../kit/format.js";
@@ -56,13 +57,13 @@ function bodyOf(form) {
   return { ...others, aliases: names.filter(Boolean), on_demand: Boolean(onDemand) };
 }
 
-function fitNotice({ fits, reason, placement }) {
+function fitNotice({ fits, reason, placement, warnings = [] }) {
   if (!fits) return notice({ title: "It does not fit now", detail: withoutFlags(reason), tone: "warn" });
   const place = ({ machine, layers, memory }) =>
     `${layers ? `${layerRange(layers)} ` : ""}on ${machine}, in ${size(memory)}`;
-  const detail = `It would run ${placement.map(place).join("; ")}. ${withoutFlags(reason ?? "")}`;
+  const detail = `It would run ${placement.map(place).join("; ")}. ${withoutFlags([...warnings, reason ?? ""].join(" "))}`;
   if (reason) return notice({ title: "Not every replica fits", detail, tone: "warn" });
-  return notice({ title: "It fits", detail, tone: "good" });
+  return notice({ title: "It fits", detail, tone: warnings.length ? "warn" : "good" });
 }
 
 /** `read` makes the request's body from the form. Returns the form. */
@@ -86,7 +87,9 @@ function openModelDialog({ title, action, fields, method, path, read }) {
 
   async function submit() {
     forgetFit();
-    await change(method, path, read(form)).catch(({ message }) => Promise.reject(new Error(withoutFlags(message))));
+    const refuse = ({ message }) => Promise.reject(new Error(withoutFlags(message)));
+    const { warnings } = await change(method, path, read(form)).catch(refuse);
+    if (warnings?.length) toast(warnings.join(" "));
     refreshModels();
   }
 

@@ -73,8 +73,9 @@ function machineCard(machine, models) {
       .filter((worker) => worker.machine === machine.name)
       .map(({ layers }) => line(layers ? "layers" : "box", "Model", layers ? `${name}, ${layerRange(layers)}` : name)),
   );
-  const traits = [whyPaused(machine), ...machine.devices.map(({ name }) => line("cpu", "Device", name)), ...held];
-  const memory = machine.devices.map(({ memory, memory_reserved: reserved }) =>
+  const devices = [...machine.devices, machine.host].filter(Boolean);
+  const traits = [whyPaused(machine), ...devices.map(({ name }) => line("cpu", "Device", name)), ...held];
+  const memory = devices.map(({ memory, memory_reserved: reserved }) =>
     gauge("Memory reserved", `${size(reserved)} of ${size(memory)}`, reserved / memory),
   );
   const canDrain = machine.devices.length > 0 && machine.state !== "draining";

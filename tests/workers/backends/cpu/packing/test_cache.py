@@ -167,6 +167,13 @@ def test_experts_beyond_memory_may_take_more_than_the_default_share_of_the_disk(
         fetch(7 << 30, exceeds_memory=True)
 
 
+def test_a_file_beyond_the_default_limit_is_not_counted_in_it(folder, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(total=1 << 20, free=8 << 30))
+    for key, size in {"first": 1 << 10, "experts": 1 << 19, "second": 1 << 10}.items():
+        WeightCache().fetch(key, size, [], lambda size=size: [np.ones(size, np.uint8)], exceeds_memory=key == "experts")
+    assert {path.stem for path in folder.glob("*.packed")} == {"first", "experts", "second"}
+
+
 def test_workers_that_start_at_once_pack_once(folder, packings, expected):
     with ThreadPoolExecutor(4) as workers:  # each opens the files for itself, so their locks exclude as processes' do
         linears = list(workers.map(pack, [TENSORS[0]] * 4))
