@@ -43,7 +43,7 @@ class ScriptedMachine:
     def __init__(self, controller, name, memory=8 * GIB, speed=1):
         self.runs, self.before, self._previous, self._tasks = {}, {}, {}, set()
         self.name, self.orders, self.copies, self.fails_to_load = name, [], (), lambda order: False
-        self._device = cpu(memory, speed)
+        self.devices = (cpu(memory, speed),)
         self.link_to(controller)
 
     @property
@@ -64,7 +64,7 @@ class ScriptedMachine:
             "runs": tuple(self.runs.values()),
             "copies": self.copies,
         }
-        status = MachineStatus(name=self.name, devices=(self._device,), agent_version=AGENT_VERSION, **state)
+        status = MachineStatus(name=self.name, devices=self.devices, agent_version=AGENT_VERSION, **state)
         self._controller.machines.on_status(self._machine, status)
 
     def send(self, order):

@@ -2,12 +2,14 @@
 
 import asyncio
 
+from msgspec.structs import replace
+
 from muster.common.protocol.machines import Load, ModelOptions, Swap
 from muster.common.protocol.manifests import LoadOptions
 from muster.controller.placement import placer
 from muster.controller.store.sqlite_store import SqliteStore
 from tests.support.cluster import error_of, eventually, running_cluster
-from tests.support.machines import GIB, ScriptedMachine, weights
+from tests.support.machines import GIB, ScriptedMachine, cpu, weights
 
 
 def machines(cluster, **sizes):
@@ -134,3 +136,16 @@ async def test_a_restarted_controller_forms_no_second_group_and_deletes_an_absen
         await eventually(lambda: away.copies == ("of another cluster",))
         await cluster.controller.placer.place()
         assert [machine.runs for machine in everyone] == before
+
+
+async def test_the_cpu_beside_a_gpu_is_listed_apart_and_a_model_on_it_is_warned_of(cluster):
+    (machine,) = machines(cluster, box=24)
+    card = replace(cpu(24 * GIB), kind="cuda", gpus=(0,), backends=frozenset({"cuda"}))
+    machine.devices = (card, replace(cpu(64 * GIB), is_gpu_host=True, defaults=ModelOptions(backend="cpu")))
+    machine.report()
+    (row,) = (await cluster.admin("GET", "machines")).json()["machines"]
+    assert [device["kind"] for device in row["devices"]] == ["cuda"] and row["host"]["memory"] == 64 * GIB
+    assert "The cuda backend has no --kv-cache-dtype" in (await add(cluster, kv_cache_dtype="float16")).text
+    assert (await add(cluster, dry_run=True)).json()["warnings"] == []
+    (warning,) = (await add(cluster, kv_cache_dtype="float16", backend="cpu")).json()["warnings"]
+    assert "on the CPU of box" in warning

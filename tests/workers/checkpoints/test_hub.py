@@ -26,7 +26,7 @@ def test_a_listing_is_tried_again_only_after_a_fault_that_may_pass(waits, monkey
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            if status := next(statuses):  # or else it hangs up
+            if status := next(statuses) if self.path == "/api/models/us/m" else 404:  # or else it hangs up
                 self.send_response(status)
                 self.end_headers()
                 self.wfile.write(b'{"id": "us/m", "sha": "0", "siblings": [{"rfilename": "config.json"}]}')
