@@ -19,7 +19,8 @@ def model_routes(controller: Controller) -> APIRouter:
         if dry_run:
             return json_response(preview)
         await controller.editor.save(listing)
-        return json_response(describe(listing) | {"warnings": preview["warnings"]})
+        warnings = preview["warnings"]
+        return json_response(describe(listing) | ({"warnings": warnings} if warnings else {}))
 
     @router.get("/models")
     async def list_models() -> Response:
