@@ -105,7 +105,7 @@ def test_a_dead_or_frozen_rank_ends_the_group_and_its_reply_goes_on_elsewhere(ma
         *_, last = stream
         assert (last.usage.completion_tokens, last.muster["moves"]) == (400, 1)
         wait_for(lambda ranks=ranks: all(map(is_gone, ranks)))
-        assert words in group.output
+        group.until_output(words)
         spare.process.terminate()
         spare.process.wait(30)
         spare = None

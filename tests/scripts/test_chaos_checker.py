@@ -82,6 +82,8 @@ def test_usage_is_exact_but_for_what_a_caller_left_unread():
     assert found(with_hang_up, 2, 14, 5) == found(with_hang_up, 2, 14, 8) == []
     assert found(with_hang_up, 2, 14, 9) == ["ada has 9 completion_tokens of hybrid, not 4 to 8."]
     assert len(found(with_hang_up, 1, 7, 4)) == 2
+    assert found(with_hang_up, 2, 9, 5) == ["ada has 9 prompt_tokens of hybrid, not 14."]
+    assert found([reply(), reply(choices={}, tokens=None, error="invalid_api_key")], 2, 9, 4) == []
 
 
 @pytest.mark.parametrize(

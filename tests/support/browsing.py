@@ -83,6 +83,11 @@ class Tab:
     def pick(self, model: str, label: str = "Model") -> None:
         self.page.get_by_role("combobox", name=label, exact=True).select_option(model)
 
+    def new_chat(self) -> None:
+        """The page follows its address a moment after the click."""
+        self.link("New chat").click()
+        expect(self.heading("What is on your mind?")).to_be_visible()
+
     def send(self, text: str) -> None:
         # At one go, as a paste does: `fill` takes seconds over a thousand lines.
         self.message.evaluate("(box, text) => { box.value = text; box.dispatchEvent(new Event('input')); }", text)

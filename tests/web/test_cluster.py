@@ -14,7 +14,7 @@ def test_a_killed_worker_costs_a_pause_and_the_cluster_page_follows(chat, shared
     chat.link("Cluster").click()
     for name in workers:
         expect(chat.card(name).locator(".badge")).to_have_text("ready")
-    chat.link("New chat").click()
+    chat.new_chat()
     chat.pick("pair")
     chat.send("Before[[killed]] and after")
     expect(chat.answer).to_have_text("Before")

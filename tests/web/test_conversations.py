@@ -41,7 +41,7 @@ def test_the_storage_of_release_38cfaf3_opens_whole(tab, shared):
     check_release_conversation(tab.open(shared.url))
     expect(tab.message).to_have_value("A draft")
     expect(tab.page.locator("html")).to_have_css("color-scheme", "dark")
-    tab.link("New chat").click()
+    tab.new_chat()
     seen = tab.request_seen()
     assert (seen["turns"][0], seen["sampling"]["temperature"]) == (["system", "Be brief."], 0.5)
 
@@ -77,7 +77,7 @@ def test_settings_belong_to_one_chat_unless_they_are_made_the_default(chat):
     seen = chat.request_seen()
     assert (seen["turns"][0], seen["effort"]) == (["system", "Only here."], "none")
 
-    chat.link("New chat").click()
+    chat.new_chat()
     seen = chat.request_seen()
     assert (seen["turns"], seen["effort"]) == ([["user", "/request"]], None)
     chat.button("Settings").click()
@@ -85,7 +85,7 @@ def test_settings_belong_to_one_chat_unless_they_are_made_the_default(chat):
     chat.dialog.get_by_label("Thinking").select_option(label="On, high effort")
     chat.fill_dialog("Save", {"System prompt": "Everywhere."})
 
-    chat.link("New chat").click()
+    chat.new_chat()
     seen = chat.request_seen()
     assert (seen["turns"][0], seen["effort"]) == (["system", "Everywhere."], "high")
 
