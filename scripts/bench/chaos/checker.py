@@ -79,7 +79,12 @@ class Checker:
         if MODELS[reply.model].backend != "cpu":
             completion = request["max_tokens"] * request.get("n", 1)
         # Until a worker has accepted the request, which only a piece proves, its prompt counts by an estimate.
-        return (1, prompt if reply.choices else 1, 0, 0) if reply.worker else (0, 0, 0, 0), (1, prompt, completion, prompt)
+        return (1, prompt if reply.choices else 1, 0, 0) if reply.worker else (0, 0, 0, 0), (
+            1,
+            prompt,
+            completion,
+            prompt,
+        )
 
 
 def leaks(before: Holdings, after: Holdings) -> Iterator[Finding]:
