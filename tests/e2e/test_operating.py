@@ -38,6 +38,7 @@ def test_keys_outlast_a_killed_controller_and_everything_can_be_seen(site):
     assert site.muster("chat", "--api-key", secret, typed=SECRET_PROMPT) == "\\x1b[2Jhello \\x1b[2Jhello \n"
     total = metrics_in(site.http.get("/metrics", headers=key))
     assert (total("completion_tokens_total"), total("inter_token_seconds_count"), total("worker_limit")) == (7, 5, 16)
+    wait_for(lambda: "0/16" in site.muster("status"))  # as of the worker's last heartbeat
     (row,) = [line.split() for line in site.muster("status").splitlines() if line.startswith("w ")]
     assert row[:5] == ["w", "ready", "parrot", "[red]m", "0/16"]
     watching.until_output("first token in")  # so it has outlasted the first controller
