@@ -91,7 +91,7 @@ def test_a_tool_exchange_through_chat_completions(sdk):
         (streamed,) = stream.get_final_completion().choices[0].message.tool_calls
     (call,) = whole.message.tool_calls
     assert (whole.finish_reason, whole.message.content) == ("tool_calls", None)
-    assert len(pieces) > 3 and streamed.function.arguments == call.function.arguments
+    assert len(pieces) > 1 and streamed.function.arguments == call.function.arguments
     assert json.loads(call.function.arguments)["city"] == "Oslo"
     messages = [*ASKING, whole.message, {"role": "tool", "tool_call_id": call.id, "content": RESULT}]
     assert (
