@@ -191,10 +191,11 @@ class Source(Struct, frozen=True, kw_only=True):
     def footprint(self, precision: LoadOptions) -> Footprint:
         if (sizes := self.sizes) is None or (backend := self._backend(sizes, precision)) not in _BACKENDS:
             return Footprint(0, (self.size,), (self.token_bytes,), (0,), _WORKING_BYTES)
+        precision = precision._replace(backend=backend)
         is_ours = backend in ("cpu", "cuda") and sizes.obstacle is None
         window = sizes.window if backend == "cpu" else None
         beside = [sizes.head, *([sizes.vision] if sizes.vision and backend in ("transformers", "vllm") else [])]
-        weight_bytes = partial(self._weight_bytes, sizes, precision._replace(backend=backend))
+        weight_bytes = partial(self._weight_bytes, sizes, precision)
         if backend == "cpu":
             usual = "float16" if sizes.is_quantized or precision.quantization else "float32"
             kv_bytes = 2 if precision.kv_cache_dtype.replace("auto", usual) == "float16" else 4
@@ -218,7 +219,7 @@ class Source(Struct, frozen=True, kw_only=True):
             layer_sequence_bytes=tuple(4 * layer.state_values for layer in sizes.layers),
             working_bytes=_CPU_WORKING_BYTES if backend in ("cpu", "llama.cpp") else _WORKING_BYTES,
             cuts=sizes.cuts if is_ours else (),
-            refusal=self._refusal(sizes, precision._replace(backend=backend)),
+            refusal=self._refusal(sizes, precision),
             layer_window_bytes=token_bytes(in_window=True),
             window=window,
             max_prefill_tokens=precision.max_prefill_tokens,

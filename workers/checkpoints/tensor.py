@@ -6,36 +6,22 @@ Every tensor is a sequence of rows along its last axis, and a view reads only th
 
 import hashlib
 import math
-import mmap
-import os
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from muster.common.errors import SetupError
+from muster.workers.checkpoints.extents import Extent, OpenFiles, as_slice, map_rows, unreadable
 from muster.workers.checkpoints.formats import FLOATS, FORMATS, byte_size
 
 Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 Selection = slice | Sequence[int] | NDArray[np.integer[Any]]
-
-_COPIED_AT_ONCE = 2 << 20  # bytes
-
-
-class Extent(NamedTuple):
-    """A range of a file's bytes."""
-
-    path: Path
-    offset: int
-    length: int
-
 
 Reader = Callable[[Extent, int, Indices], Bytes]  # gives these rows, of so many bytes each, of a stored tensor
 
@@ -79,7 +65,7 @@ class Tensor:
 
     def read(self) -> Bytes:
         """[*shape[:-1], bytes of a row], contiguous. It may be a read-only map, which is unmapped when dropped."""
-        rows = self._read_rows(np.arange(self._row_count), _map_rows) if self.size else np.empty(0, np.uint8)
+        rows = self._read_rows(np.arange(self._row_count), map_rows) if self.size else np.empty(0, np.uint8)
         return np.ascontiguousarray(rows).reshape(*self.shape[:-1], self._row_bytes)
 
     def to_float32(self) -> Floats:
@@ -91,7 +77,7 @@ class Tensor:
 
         Given a folder, it reads from a nameless copy there, so that the file may be written over.
         """
-        files = _OpenFiles(set(self.extents()), copies_in)
+        files = OpenFiles(set(self.extents()), copies_in)
 
         def read(ids: NDArray[np.integer[Any]]) -> Floats:
             if not len(ids):
@@ -129,7 +115,7 @@ class Tensor:
             return CutTensor(whole, places * size + chosen % size)
 
         def cut(rows: Bytes) -> Bytes:
-            return rows.reshape(len(rows), -1, FORMATS[self.format].block_bytes)[:, _as_slice(blocks)]
+            return rows.reshape(len(rows), -1, FORMATS[self.format].block_bytes)[:, as_slice(blocks)]
 
         return by_rows(f"columns {_digest(blocks)}", self.format, len(chosen), cut, self)
 
@@ -192,70 +178,7 @@ class StoredTensor(Tensor):
         try:
             return read(self.extent, self._row_bytes, rows)
         except (OSError, ValueError) as error:
-            raise _unreadable(self.extent.path, error) from None
-
-
-def _map_rows(extent: Extent, row_bytes: int, rows: Indices) -> Bytes:
-    """Maps anew for each read, so that pages already packed do not stay and count as this process's memory."""
-    first = int(rows.min())
-    start, length = extent.offset + first * row_bytes, (int(rows.max()) + 1 - first) * row_bytes
-    skipped = start % mmap.ALLOCATIONGRANULARITY
-    with extent.path.open("rb") as file:
-        mapped = mmap.mmap(file.fileno(), skipped + length, access=mmap.ACCESS_READ, offset=start - skipped)
-    return np.frombuffer(mapped, np.uint8, length, skipped).reshape(-1, row_bytes)[_as_slice(rows - first)]
-
-
-class _OpenFiles:
-    """Reads scattered rows from files that stay open, and so stay readable after they are replaced or deleted.
-
-    A file that is written to in place is refused from then on: its rows would no longer belong to the other weights.
-    Only reading all of it could tell that from a `touch`, so that counts too.
-    """
-
-    def __init__(self, extents: set[Extent], copies_in: Path | None) -> None:
-        self._places: dict[Extent, tuple[int, int]] = {}  # a descriptor, and the offset in its file
-        for extent in extents:
-            try:
-                copy = _private_copy(extent, copies_in) if copies_in else None
-                place = (os.open(extent.path, os.O_RDONLY), extent.offset) if copy is None else (copy, 0)
-            except OSError as error:
-                raise _unreadable(extent.path, error) from None
-            weakref.finalize(self, os.close, place[0])
-            self._places[extent] = place
-        self._stamps = {extent: self._stamp(extent) for extent in extents}
-
-    def read(self, extent: Extent, row_bytes: int, rows: Indices) -> Bytes:
-        descriptor, offset = self._places[extent]
-        data = b"".join([os.pread(descriptor, row_bytes, offset + row * row_bytes) for row in rows.tolist()])
-        if self._stamp(extent) != self._stamps[extent]:  # afterwards, since a write may come at any time
-            raise SetupError(
-                f"{extent.path} was changed while it was served. Save new weights under another name, or rename "
-                "them over the old."
-            )
-        return np.frombuffer(data, np.uint8).reshape(len(rows), row_bytes)
-
-    def _stamp(self, extent: Extent) -> tuple[int, int]:
-        """Not the ctime, which a rename, a link or a deletion changes too."""
-        status = os.fstat(self._places[extent][0])
-        return status.st_size, status.st_mtime_ns
-
-
-def _private_copy(extent: Extent, folder: Path) -> int | None:
-    """The descriptor of a nameless file with these bytes, or None where there is no room for one."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with extent.path.open("rb") as source, tempfile.TemporaryFile(dir=folder) as copy:
-            source.seek(extent.offset)
-            for done in range(0, extent.length, _COPIED_AT_ONCE):
-                copy.write(source.read(min(_COPIED_AT_ONCE, extent.length - done)))
-            copy.flush()
-            return os.dup(copy.fileno())
-    except OSError:
-        return None
-
-
-def _unreadable(path: Path, error: Exception) -> SetupError:
-    return SetupError(f"Cannot read {path} ({error}). Check that it is still there, and whole.")
+            raise unreadable(self.extent.path, error) from None
 
 
 class CutTensor(Tensor):
@@ -365,7 +288,7 @@ class _InMemory(Tensor):
         self._data = data.reshape(self._row_count, self._row_bytes)
 
     def _read_rows(self, rows: Indices, read: Reader) -> Bytes:
-        return self._data[_as_slice(rows)]
+        return self._data[as_slice(rows)]
 
 
 class _ByRows(Tensor):
@@ -402,7 +325,7 @@ class _Reshaped(Tensor):
         first, last = int(rows.min()), int(rows.max())
         covering = np.arange(first * length // whole._row_bytes, -(-(last + 1) * length // whole._row_bytes))
         data = whole._read_rows(covering, read).reshape(-1)[first * length % whole._row_bytes :]
-        return data[: (last + 1 - first) * length].reshape(-1, length)[_as_slice(rows - first)]
+        return data[: (last + 1 - first) * length].reshape(-1, length)[as_slice(rows - first)]
 
 
 class _Transposed(Tensor):
@@ -415,7 +338,7 @@ class _Transposed(Tensor):
             stored = np.ascontiguousarray(self._inputs[0]._read_rows(matrix * width + np.arange(width), read)).view(
                 value
             )
-            result[wanted] = stored[:, _as_slice(rows[wanted] % height)].T
+            result[wanted] = stored[:, as_slice(rows[wanted] % height)].T
         return result.view(np.uint8)
 
 
@@ -433,12 +356,6 @@ class _Joined(Tensor):
             part, wanted = self._inputs[owner], owners == owner
             result[wanted] = part._read_rows(matrices[wanted] * part.shape[-2] + within[wanted] - starts[owner], read)
         return result
-
-
-def _as_slice(indices: Indices) -> slice | Indices:
-    """Consecutive indices as a slice, which selects without copying."""
-    is_run = len(indices) and bool((np.diff(indices) == 1).all())
-    return slice(int(indices[0]), int(indices[-1]) + 1) if is_run else indices
 
 
 def _digest(array: NDArray[Any]) -> str:

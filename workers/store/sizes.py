@@ -11,7 +11,8 @@ from muster.common.protocol.manifests import ByteRange, ModelSizes, PartSizes, j
 from muster.workers.backends.cpu.precision import Precision
 from muster.workers.backends.cpu.sizes import has_half_cache, weight_bytes
 from muster.workers.backends.cuda.kinds import check_kinds
-from muster.workers.checkpoints.tensor import Extent, Tensor
+from muster.workers.checkpoints.extents import Extent
+from muster.workers.checkpoints.tensor import Tensor
 from muster.workers.checkpoints.weight_source import WeightSource
 from muster.workers.models.families import build_spec
 from muster.workers.models.spec import Layer, ModelSpec, tensors
